@@ -78,7 +78,7 @@ def test_the_particle_count_follows_a_schedule(method):
         ({}, 3.5),
         ({"particle_schedule": lambda _: 25}, 3.5 / 4),
         ({"sampler": ULA(0.01, 7)}, 7.5),
-        ({"sampler": MALA(0.01, 7)}, 8),
+        ({"sampler": MALA(0.01, 7)}, 8.5),
     ],
 )
 def test_work_is_counted_in_gradient_evaluations(options, work):

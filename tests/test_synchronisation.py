@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from benchmarks import large_problems
 from tests.support import WAVE, seeded
 from torch_psdca.potential import Potential
-from torch_psdca.samplers import MALA, ULA
+from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
 from torch_psdca.samplers.momentum import Momentum
 
 READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose"}
@@ -39,7 +39,10 @@ def test_the_count_sees_each_kind():
     assert waits.count == 6
 
 
-@pytest.mark.parametrize("sampler", [Momentum(), ULA(0.01, 3), MALA(0.01, 3)])
+@pytest.mark.parametrize(
+    "sampler",
+    [Momentum(), ULA(0.01, 3), MALA(0.01, 3), *(k(0.01, 3, 2) for k in (SGLD, SVRGLD, SAGALD))],
+)
 def test_a_move_never_waits(sampler):
     potential = Potential(WAVE.problem, WAVE.duals)
     cloud = potential.draw_prior(100, seeded())

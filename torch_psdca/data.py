@@ -85,16 +85,20 @@ def row_indices(indices: Any, rows: int) -> Tensor:
     return values
 
 
+def require_finite(values: Tensor, name: str, dtype: torch.dtype) -> None:
+    bad = (~values.to(dtype).isfinite().reshape(len(values), -1).all(1)).nonzero()
+    if len(bad):
+        raise ValueError(
+            f"{name} has NaN or infinity, as {dtype}, in row {int(bad[0])} (counted from 0)"
+        )
+
+
 def _rows(values: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     # Doubles stay doubles, in case the model is made double later.
     kept = torch.promote_types(values.dtype, dtype)
     copy = values.to("cpu", kept, copy=True, memory_format=torch.contiguous_format)
     copy = copy.reshape(len(values), -1)
-    bad = (~copy.to(dtype).isfinite().all(1)).nonzero()
-    if len(bad):
-        raise ValueError(
-            f"{name} has NaN or infinity, as {dtype}, in row {int(bad[0])} (counted from 0)"
-        )
+    require_finite(copy, name, dtype)
     return copy
 
 

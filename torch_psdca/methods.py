@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
-
 from torch_psdca import population
-from torch_psdca.arguments import count
 from torch_psdca.duals import Coordinate, Newton
 from torch_psdca.duals.base import DualUpdate
 from torch_psdca.lookout import Lookout, Rescuer
+from torch_psdca.randomness import resolve_seed
 from torch_psdca.samplers.base import Sampler
 from torch_psdca.samplers.momentum import Momentum
 from torch_psdca.solver import DescendingSolver, Solver
@@ -37,9 +35,7 @@ def build_solver(
         raise TypeError("particle_schedule must be a function from the epoch to a particle count")
     algorithm_2 = sampler is not None and isinstance(update, Coordinate)
     selection = population.drop_weights if algorithm_2 else population.select_when_uneven
-    if seed is None:
-        seed = int(torch.randint(2**62, (), device="cpu"))
-    seed = count("seed", seed, least=0)
+    seed = resolve_seed(seed)
     lookout = Rescuer(num_particles) if sampler is None else Lookout(num_particles)
     solver = DescendingSolver if sampler is None and isinstance(update, Newton) else Solver
     return solver(num_particles, seed, sampler or Momentum(), update, schedule, selection, lookout)

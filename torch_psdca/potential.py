@@ -47,22 +47,22 @@ class Potential:
     """U(θ) = Φ(θ) + ‖θ‖²/(2σ²) at fixed duals, with Φ = Σ g_i·h_i(θ)/(nλ2) and σ² = λ2/(2λ1).
 
     `work` counts the single-particle gradients on all rows made so far. Features alone, or a
-    gradient from known features, are a half each.
+    gradient from known features, are a half each. `scaled_duals` is g/(nλ2).
     """
 
     def __init__(self, problem: Problem, duals: Tensor) -> None:
-        self._map = problem.feature_map
-        self._duals = (problem.coupling * duals).to(self._map.inputs.dtype)
+        self.feature_map = problem.feature_map
+        self.scaled_duals = (problem.coupling * duals).to(self.feature_map.inputs.dtype)
         self.prior_std = problem.prior_std
         self.work = 0.0
 
     def cloud(self, positions: Tensor) -> Cloud:
         self.work += len(positions) / 2
-        return Cloud(positions, self._map.features(positions))
+        return Cloud(positions, self.feature_map.features(positions))
 
     def draw_prior(self, count: int, generator: torch.Generator) -> Cloud:
         """Exact draws from p[0], on which the neuron's bounds are checked."""
-        draws = normal((count, self._map.width), self._map.inputs, generator)
+        draws = normal((count, self.feature_map.width), self.feature_map.inputs, generator)
         cloud = self.cloud(draws.mul_(self.prior_std))
         low, high = (float(bound) for bound in cloud.features.activations.aminmax())
         if math.isnan(high):
@@ -76,7 +76,7 @@ class Potential:
 
     def data_energy(self, cloud: Cloud) -> Tensor:
         """Φ, `[M]`."""
-        return cloud.features.pair(self._duals)
+        return cloud.features.pair(self.scaled_duals)
 
     def energy(self, cloud: Cloud) -> Tensor:
         """U, `[M]`."""
@@ -87,9 +87,9 @@ class Potential:
         self, positions: Tensor, known: Features | None = None
     ) -> tuple[Cloud, Tensor]:
         """The cloud at `positions`, whose features may be `known`, and ∇Φ, `[M, p]`."""
-        reused = known is not None and self._map.reuses_features
+        reused = known is not None and self.feature_map.reuses_features
         self.work += len(positions) / 2 if reused else len(positions)
-        features, gradient = self._map.gradient(positions, self._duals, known)
+        features, gradient = self.feature_map.gradient(positions, self.scaled_duals, known)
         return Cloud(positions, features), gradient
 
     def gradient(self, positions: Tensor, known: Features | None = None) -> tuple[Cloud, Tensor]:

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_psdca.arguments import count
+
 
 class Purpose(IntEnum):
     """What a stream is for. Streams of different purposes are independent."""
@@ -23,6 +25,14 @@ class Purpose(IntEnum):
     LOOK = 5
     CERTIFICATE = 6
     DUAL_VALUE = 7
+    CHAINS = 8
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The user's seed, or one draw from the global generator."""
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return count("seed", seed, least=0)
 
 
 def stream(seed: int, purpose: Purpose, epoch: int, device: torch.device) -> torch.Generator:

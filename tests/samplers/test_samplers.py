@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks.small_problems import Small
-from tests.support import WAVE, Wells, assert_same_bits, build, seeded, stepped
+from tests.support import WAVE, Wells, assert_same_bits, build, fit_briefly, seeded, stepped
 from torch_psdca.potential import Potential
-from torch_psdca.samplers import MALA, ULA, momentum
+from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA, momentum
 from torch_psdca.samplers.jump import jump
 from torch_psdca.samplers.momentum import Momentum
 
@@ -17,7 +17,8 @@ CHAINS = 8000
 
 @pytest.mark.parametrize(
     ("sampler", "variance"),
-    [(None, 0.005), (MALA(4e-3, 10), 0.005), (ULA(2e-3, 10), 0.005 / (1 - 2e-3 / 0.01))],
+    [(None, 0.005), (MALA(4e-3, 10), 0.005), (ULA(2e-3, 10), 0.005 / (1 - 2e-3 / 0.01))]
+    + [(kind(2e-3, 10, 2), 0.005 / (1 - 2e-3 / 0.01)) for kind in (SGLD, SVRGLD, SAGALD)],
 )
 def test_zero_duals_give_the_priors_variance(sampler, variance):
     model, optimizer = build(
@@ -62,6 +63,22 @@ def test_features_follow_their_particles_and_the_start_is_kept(sampler):
         for overwrite in (False, True)
     )
     assert_same_bits(over, apart)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        SGLD(0.01, 20, 4),
+        SVRGLD(0.01, 20, 4),
+        SVRGLD(0.01, 20, 2, anchor_size=8),
+        SAGALD(0.01, 20, 4),
+    ],
+    ids=str,
+)
+def test_minibatch_samplers_reach_the_optimum(sampler):
+    model = WAVE.model(1500)
+    fit_briefly(WAVE.optimizer(model, sampler=sampler), 20)
+    assert WAVE.error(model) < 0.02
 
 
 def test_ula_takes_the_papers_step():

@@ -1,15 +1,12 @@
 """What the solver asks of a sampler, and the pieces that samplers share."""
 
-import math
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from torch_psdca.arguments import count, positive
 from torch_psdca.potential import Cloud, Potential
-from torch_psdca.randomness import normal, uniform
+from torch_psdca.randomness import uniform
 
 
 class Moved(NamedTuple):
@@ -42,27 +39,6 @@ class Sampler(Protocol):
 
     def adapt(self, step_size: float, acceptance: float) -> float:
         """The step size for the next stage."""
-
-
-@dataclass(frozen=True)
-class Langevin:
-    """A stage of `steps` steps of the Langevin diffusion, at the user's fixed step size η."""
-
-    step_size: float
-    steps: int
-    least_renewal: ClassVar[float] = 0.0  # A fixed step may leave the particles frozen.
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "step_size", positive("step_size", self.step_size))
-        object.__setattr__(self, "steps", count("steps", self.steps))
-
-    def adapt(self, step_size: float, acceptance: float) -> float:
-        return self.step_size
-
-    def _diffuse(self, positions: Tensor, gradient: Tensor, generator: torch.Generator) -> Tensor:
-        """θ − η·∇U + √(2η)·ξ."""
-        noise = normal(positions.shape, positions, generator).mul_(math.sqrt(2 * self.step_size))
-        return noise.add_(positions).sub_(gradient, alpha=self.step_size)
 
 
 def metropolis(log_ratio: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -1,42 +1,45 @@
 """The Metropolis-adjusted Langevin algorithm."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from torch_psdca.potential import Cloud, Potential
-from torch_psdca.samplers.base import Langevin, Moved, metropolis
+from torch_psdca.randomness import normal, uniform
+from torch_psdca.samplers.finite_sum import FiniteSum
+from torch_psdca.samplers.langevin import Langevin
 
 
 class MALA(Langevin):
     """ULA's proposal θ′, accepted with probability min(1, e^−U(θ′)·q(θ|θ′) / (e^−U(θ)·q(θ′|θ))).
 
-    It makes `steps` proposals an epoch, and targets exp(−U) exactly at any `step_size`.
+    It makes `steps` proposals, and targets exp(−U) exactly at any `step_size`.
     """
 
-    def move(
-        self,
-        potential: Potential,
-        cloud: Cloud,
-        step_size: float,
-        generator: torch.Generator,
-        overwrite: bool = False,
-    ) -> Moved:
-        cloud, gradient = potential.gradient(*cloud)
-        energy = potential.energy(cloud)
-        acceptance = energy.new_zeros(())
-        for _ in range(self.steps):
-            start = cloud.positions
-            proposal, new_gradient = potential.gradient(self._diffuse(start, gradient, generator))
-            new_energy = potential.energy(proposal)
-            forward = self._log_transition(start, gradient, proposal.positions)
-            backward = self._log_transition(proposal.positions, new_gradient, start)
-            accepted, rate = metropolis(energy - new_energy + backward - forward, generator)
-            cloud = cloud.updated(accepted, proposal)
-            energy = torch.where(accepted, new_energy, energy)
-            gradient = torch.where(accepted[:, None], new_gradient, gradient)
-            acceptance += rate
-        return Moved(cloud, acceptance / self.steps)
+    def _chain(
+        self, target: FiniteSum, positions: Tensor, generator: torch.Generator
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        energy, gradient = target.energy_and_gradient(positions)
+        while True:
+            noise = normal(positions.shape, positions, generator)
+            chances = uniform(energy.shape, energy, generator)
+            positions, energy, gradient, probabilities = target.fused(
+                self._step, positions, energy, gradient, noise, chances
+            )
+            yield positions, probabilities
 
-    def _log_transition(self, start: Tensor, gradient: Tensor, end: Tensor) -> Tensor:
-        """log q(end | start), up to a constant."""
-        return -(end - start + self.step_size * gradient).square().sum(1) / (4 * self.step_size)
+    def _step(self, *tensors: Tensor, target: FiniteSum) -> tuple[Tensor, ...]:
+        positions, energy, gradient, noise, chances = tensors
+        proposal = self._diffuse(positions, gradient, noise)
+        new_energy, new_gradient = target.energy_and_gradient(proposal)
+        # log q(θ|θ′) − log q(θ′|θ), as a difference of two squares.
+        midway = (proposal - positions).add_(gradient - new_gradient, alpha=self.step_size / 2)
+        transition = torch.linalg.vecdot(midway, gradient + new_gradient) / 2
+        probabilities = (energy - new_energy + transition).clamp_(max=0).exp_()
+        accepted = chances < probabilities
+        return (
+            torch.where(accepted[:, None], proposal, positions),
+            torch.where(accepted, new_energy, energy),
+            torch.where(accepted[:, None], new_gradient, gradient),
+            probabilities,
+        )
