@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca import modes
+from torch_psdca.losses.hessian import is_coupled
 from torch_psdca.monitor import fenchel_gap
 from torch_psdca.potential import Cloud
 from torch_psdca.problem import Problem
@@ -49,8 +50,13 @@ class Certificate(NamedTuple):
     gradient_evaluations: float
 
 
-def certify(scouts: Scouts, cloud: Cloud, weights: Weights, num_particles: int) -> Certificate:
-    """Check the weighted `cloud` against the duals that `scouts` hold."""
+def certify(
+    scouts: Scouts, cloud: Cloud, weights: Weights, num_particles: int, shares: Tensor
+) -> Certificate:
+    """Check the weighted `cloud` against the duals that `scouts` hold.
+
+    `shares`, `[n, 1]`, are the rows' sample weights, with a mean of 1.
+    """
     problem = scouts.problem
     count = max(FEWEST_SCOUTS, num_particles // PARTICLES_PER_SCOUT)
     fresh_energy, fresh_error, fresh = _fresh_energy(scouts, count)
@@ -73,7 +79,7 @@ def certify(scouts: Scouts, cloud: Cloud, weights: Weights, num_particles: int) 
     gap = loss_term + sampling_term
     return Certificate(
         gap=gap,
-        prediction_error=math.sqrt(2 * gap / _convexity(problem)),
+        prediction_error=math.sqrt(2 * gap / _convexity(problem, scouts.duals, shares)),
         loss_term=loss_term,
         sampling_term=sampling_term,
         gap_standard_error=math.hypot(loss_error, sampling_error),
@@ -115,16 +121,12 @@ def _mean_and_error(series: Tensor) -> tuple[float, float]:
     return float(batches.mean()), float(batches.std()) / math.sqrt(BATCHES)
 
 
-def _convexity(problem: Problem) -> float:
+def _convexity(problem: Problem, duals: Tensor, shares: Tensor) -> float:
     """μ + λ2/(K·R²), with μ the loss's least curvature over ±R: how sharp P is in f."""
-    scale, targets = problem.feature_map.scale, problem.targets
-    outputs = targets.new_ones(problem.rows, targets.shape[1])
-    least = min(
-        float(
-            problem.loss.curvature(
-                scale * (2 * k / (CURVATURE_POINTS - 1) - 1) * outputs, targets
-            ).min()
-        )
-        for k in range(CURVATURE_POINTS)
-    )
-    return least + problem.lambda2 / (outputs.shape[1] * scale**2)
+    scale, loss = problem.feature_map.scale, problem.loss
+    from_entropy = problem.lambda2 / (duals.shape[1] * scale**2)
+    if is_coupled(loss):  # Raising all outputs alike leaves a softmax as it is.
+        return from_entropy
+    points = (scale * (2 * k / (CURVATURE_POINTS - 1) - 1) for k in range(CURVATURE_POINTS))
+    curvatures = (loss.curvature(torch.full_like(duals, f), problem.targets) for f in points)
+    return min(float((curvature / shares).min()) for curvature in curvatures) + from_entropy

@@ -15,6 +15,9 @@ import torch
 
 from torch_psdca.descent import Descent
 from torch_psdca.features import Features
+from torch_psdca.losses import Loss
+from torch_psdca.losses.regression import Huber
+from torch_psdca.losses.scaled import base_of
 from torch_psdca.plateau import Plateau
 from torch_psdca.potential import Cloud
 from torch_psdca.run import Run
@@ -52,7 +55,7 @@ def check(run: Run, state_dict: Stored) -> None:
         )
     saved = stored["identity"]
     differences = [
-        "the data's values or their order"
+        "the data's values or their order, or the weights in the loss"
         if name == "data"
         else f"{name} ({saved[name]} in the checkpoint, {value} here)"
         for name, value in _identity(run).items()
@@ -127,11 +130,17 @@ def _identity(run: Run) -> Stored:
         "parameters per particle": model.particles.shape[1],
         "scale": model.scale,
         "neuron": type(model.neuron).__name__.lower(),
-        "loss": type(run.loss).__name__.lower(),
+        "loss": _loss_name(run.loss),
         "sampler": type(run.solver.sampler).__name__.lower(),
         "dual_update": type(run.solver.dual_update).__name__.lower(),
         "data": run.data.digest,
     }
+
+
+def _loss_name(loss: Loss) -> str:
+    """Its factors are in the data's digest."""
+    base = base_of(loss)
+    return f"huber({base.delta})" if isinstance(base, Huber) else type(base).__name__.lower()
 
 
 def _store_state(state: State) -> Stored:

@@ -1,34 +1,13 @@
 """Checks the user's arrays, and brings them to one form."""
 
-import hashlib
 import math
-import warnings
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torch_psdca.losses import Loss
 from torch_psdca.model import MeanFieldNet
-
-
-@dataclass(frozen=True)
-class TrainingSet:
-    """A private CPU copy: `inputs` `[n, d]`, and float64 `targets` as the loss takes them."""
-
-    inputs: Tensor
-    targets: Tensor
-
-    @cached_property
-    def digest(self) -> str:
-        """Identifies the rows and their order, whichever dtype they came in."""
-        digest = hashlib.sha256()
-        for values in (self.inputs, self.targets):
-            digest.update(values.float().contiguous().numpy().data)
-        return digest.hexdigest()
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -47,15 +26,6 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return tensor
 
 
-def training_set(x: Tensor, y: Tensor, model: MeanFieldNet, loss: Loss) -> TrainingSet:
-    inputs, targets = checked_rows(x, y, model)
-    encode = getattr(loss, "encode", None)
-    if encode is not None:
-        return TrainingSet(inputs, encode(targets, model.out_features))
-    _check_real_targets(targets, model)
-    return TrainingSet(inputs, targets)
-
-
 def checked_rows(x: Tensor, y: Tensor, model: MeanFieldNet) -> tuple[Tensor, Tensor]:
     """CPU copies: `[n, d]`, and `[n, columns]` in float64."""
     if x.ndim == 0 or y.ndim == 0:
@@ -71,6 +41,21 @@ def checked_rows(x: Tensor, y: Tensor, model: MeanFieldNet) -> tuple[Tensor, Ten
         )
     dtype = model.particles.dtype
     return _rows(x, "x", dtype), _rows(y, "y", dtype).double()
+
+
+def sample_weights(values: Any, rows: int) -> Tensor:
+    """Check `sample_weight`. The result is float64, `[n]`."""
+    weights = as_tensor(values, "sample_weight").to("cpu", torch.float64, copy=True)
+    if weights.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"sample_weight has shape {list(weights.shape)}, but the data has {rows} rows"
+        )
+    require_finite(weights, "sample_weight", torch.float64)
+    if len(negative := (weights < 0).nonzero()):
+        raise ValueError(f"sample_weight is negative in row {int(negative[0, 0])} (counted from 0)")
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row")
+    return weights.flatten()
 
 
 def row_indices(indices: Any, rows: int) -> Tensor:
@@ -100,18 +85,3 @@ def _rows(values: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     copy = copy.reshape(len(values), -1)
     require_finite(copy, name, dtype)
     return copy
-
-
-def _check_real_targets(targets: Tensor, model: MeanFieldNet) -> None:
-    if targets.shape[1] != model.out_features:
-        raise ValueError(
-            f"y has {targets.shape[1]} values a row, but the model has "
-            f"out_features={model.out_features}"
-        )
-    largest = float(targets.abs().max())
-    if largest > model.scale * (1 + 1e-6):
-        warnings.warn(
-            f"targets reach ±{largest:.4g}, but the model's outputs stay within ±scale = "
-            f"±{model.scale:g}. Raise MeanFieldNet's scale, or standardise the targets",
-            stacklevel=2,
-        )

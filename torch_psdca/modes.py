@@ -82,7 +82,7 @@ def rescue(
     direction = system.response(pull, CG_STEPS)
     # At most the change that giving the mode all the mass would make.
     length = (finding.excess / (problem.coupling * (direction * pull).sum())).clamp(
-        max=(system.root**2 * pull).norm() / direction.norm()
+        max=system.root.times(system.root.transposed(pull)).norm() / direction.norm()
     )
     duals = state.duals + min(lr, 1) * (length * direction).nan_to_num()
     return replace(

@@ -11,34 +11,39 @@ import torch
 
 from torch_psdca import loaders, memory
 from torch_psdca.arguments import positive
-from torch_psdca.data import as_tensor, training_set
+from torch_psdca.data import as_tensor
 from torch_psdca.entropy import entropy
-from torch_psdca.losses import Loss, resolve_loss
+from torch_psdca.losses import LossChoice
 from torch_psdca.methods import build_solver
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.problem import Problem
 from torch_psdca.randomness import Purpose, stream
 from torch_psdca.run import Run, plain_mode
 from torch_psdca.scouts import Scouts
+from torch_psdca.training_set import TrainingSet, training_set, warn_if_out_of_reach
 
 __all__ = ["dual", "primal"]
 
 KEPT_SAMPLE = 0.98  # In a stage of annealing. More lowers the bias of log Z, in more stages.
+ROUNDING = 1e-5  # How far from the conjugate's domain float32 may have put a dual.
 
 
 def primal(
-    model: MeanFieldNet, data: loaders.Data, *, loss: str | Loss, lambda1: float, lambda2: float
+    model: MeanFieldNet,
+    data: loaders.Data,
+    *,
+    loss: LossChoice,
+    lambda1: float,
+    lambda2: float,
+    sample_weight: Any = None,
 ) -> float:
     """P for the model's particles, however they were trained, with nearest-neighbour entropy."""
     lambda1, lambda2 = positive("lambda1", lambda1), positive("lambda2", lambda2)
     with plain_mode(model):
-        run = _run(model, data, loss, 0)
-        device = model.particles.device
-        predictions = model(run.data.inputs.to(device)).double()
-        fit = run.loss.value(predictions, run.data.targets.to(device)).mean()
+        fit = _rows(model, data, loss, sample_weight).mean_loss(model)
         weights = model.log_weights.double().softmax(0)
         decay = weights @ model.particles.double().square().sum(1)
-        return float(fit + lambda1 * decay) - lambda2 * entropy(model.particles, weights)
+        return fit + float(lambda1 * decay) - lambda2 * entropy(model.particles, weights)
 
 
 def dual(
@@ -46,10 +51,11 @@ def dual(
     data: loaders.Data,
     duals: Any,
     *,
-    loss: str | Loss,
+    loss: LossChoice,
     lambda1: float,
     lambda2: float,
     seed: int = 0,
+    sample_weight: Any = None,
 ) -> float:
     """D(g) at these `duals`, with log Z by annealing `model.num_particles` fresh particles.
 
@@ -57,9 +63,10 @@ def dual(
     """
     lambda1, lambda2 = positive("lambda1", lambda1), positive("lambda2", lambda2)
     with plain_mode(model):
-        run = _run(model, data, loss, seed)
+        solver = build_solver(model.num_particles, seed, None, "newton", None, None)
+        run = Run(model, _rows(model, data, loss, sample_weight), solver)
         problem = run.problem(lambda1, lambda2)
-        values = _checked_duals(problem, duals, model.out_features)
+        values = _checked_duals(problem, run.data, duals, model.out_features)
         generator = stream(run.solver.seed, Purpose.DUAL_VALUE, 0, values.device)
         scouts = Scouts(problem, values, generator)
         _, _, log_normaliser = scouts.anneal(model.num_particles, KEPT_SAMPLE)
@@ -69,22 +76,23 @@ def dual(
         return -float(conjugates.mean()) - lambda2 * log_normaliser
 
 
-def _run(model: MeanFieldNet, data: loaders.Data, loss: str | Loss, seed: int) -> Run:
-    loss = resolve_loss(loss)
+def _rows(model: MeanFieldNet, data: loaders.Data, loss: LossChoice, weights: Any) -> TrainingSet:
     x, y, _ = loaders.read(data, partial(memory.require_room, model))
-    solver = build_solver(model.num_particles, seed, None, "newton", None, None)
-    return Run(model, training_set(x, y, model, loss), loss, solver)
+    rows = training_set(x, y, model, loss, weights)
+    warn_if_out_of_reach(rows, model)
+    return rows
 
 
-def _checked_duals(problem: Problem, duals: Any, outputs: int) -> torch.Tensor:
-    values, rows = as_tensor(duals, "duals").to(problem.targets), problem.rows
+def _checked_duals(problem: Problem, data: TrainingSet, duals: Any, outputs: int) -> torch.Tensor:
+    values, rows = as_tensor(duals, "duals").to(problem.targets), data.given_rows
     if values.shape[:1] != (rows,) or values.numel() != rows * outputs:
         raise ValueError(f"duals must have shape [{rows}, {outputs}], got {list(values.shape)}")
-    values = values.reshape(rows, outputs)
-    outside = (~problem.loss.conjugate(values, problem.targets).isfinite()).nonzero()
-    if len(outside):
+    values = data.weighted(values.reshape(rows, outputs))
+    projected = problem.loss.project(values, problem.targets)
+    distances = data.unweighted((projected - values).abs() / (1 + values.abs()))
+    if len(outside := (~(distances <= ROUNDING)).nonzero()):
         raise ValueError(
-            f"the dual of row {int(outside[0])} (counted from 0) is NaN, or outside the domain of "
-            "the loss's conjugate"
+            f"the dual of row {int(outside[0, 0])} (counted from 0) is NaN, or outside the domain "
+            "of the loss's conjugate"
         )
-    return values
+    return projected

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,20 @@ from torch_psdca import checkpoint as checkpoints
 from torch_psdca import loaders, memory
 from torch_psdca.arguments import count, non_negative, positive
 from torch_psdca.certificate import Certificate
-from torch_psdca.data import row_indices, training_set
+from torch_psdca.data import row_indices
 from torch_psdca.duals.base import DualUpdate
-from torch_psdca.losses import Loss, resolve_loss
+from torch_psdca.losses import LossChoice
 from torch_psdca.methods import build_solver
 from torch_psdca.model import MeanFieldNet, is_trained
+from torch_psdca.path import Walk
 from torch_psdca.problem import Problem
-from torch_psdca.record import FitResult, Record
+from torch_psdca.record import FitResult, PathResult, Record
+from torch_psdca.regularisation import with_defaults
 from torch_psdca.reporting import Logbook, progress_bar
 from torch_psdca.run import Run, plain_mode, require_full_precision
 from torch_psdca.samplers.base import Sampler
 from torch_psdca.training import ENDINGS, Fit, Progress
+from torch_psdca.training_set import training_set, warn_if_out_of_reach
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -40,15 +43,17 @@ class PSDCA(torch.optim.Optimizer):
     Args:
         model: The network. Training runs on its device.
         data: A pair `(x, y)`, a map-style `Dataset` or a `DataLoader`.
-        loss: `"squared"`, `"logistic"` or an object, as `docs/extending.md` describes.
-        lambda1: λ1, the weight decay.
-        lambda2: λ2, the weight of the entropy.
+        loss: `"squared"`, `"huber"`, `"logistic"`, `"smoothed_hinge"`, `"cross_entropy"`, a
+            criterion such as `torch.nn.MSELoss()`, or your own. `docs/losses.md` has them all.
+        lambda1: λ1, the weight decay. By default the prior's deviation is 2/√in_features.
+        lambda2: λ2, the weight of the entropy. By default 0.01·scale²/n, or in that ratio to λ1.
         lr: Scales the dual step. It needs no tuning, and 0 leaves the duals alone.
         seed: Seeds the private random stream. None draws it once from the global generator.
         sampler: None for the tuned sampler, or one from `torch_psdca.samplers`.
         dual_update: `"newton"`, or the paper's `"coordinate"`.
         resample_every: ñ, the coordinate steps in an epoch. n by default.
         particle_schedule: Maps the epoch, from 0, to the number of active particles.
+        sample_weight: A weight for each row. The loss is their weighted mean.
     """
 
     def __init__(
@@ -56,15 +61,16 @@ class PSDCA(torch.optim.Optimizer):
         model: MeanFieldNet,
         data: loaders.Data,
         *,
-        loss: str | Loss,
-        lambda1: float,
-        lambda2: float,
+        loss: LossChoice,
+        lambda1: float | None = None,
+        lambda2: float | None = None,
         lr: float = 1.0,
         seed: int | None = None,
         sampler: Sampler | None = None,
         dual_update: str | DualUpdate = "newton",
         resample_every: int | None = None,
         particle_schedule: Callable[[int], float] | None = None,
+        sample_weight: Any = None,
     ) -> None:
         model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
         if not isinstance(model, MeanFieldNet):
@@ -73,22 +79,28 @@ class PSDCA(torch.optim.Optimizer):
                 f"DistributedDataParallel. Got {type(model).__name__}"
             )
         require_full_precision(model)
-        settings = _checked({"lambda1": lambda1, "lambda2": lambda2, "lr": lr})
-        loss = resolve_loss(loss)
+        lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
+        lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
+        lr = non_negative("lr", lr)
         solver = build_solver(
             model.num_particles, seed, sampler, dual_update, resample_every, particle_schedule
         )
         with plain_mode(model):
             x, y, self._batches = loaders.read(data, partial(memory.require_room, model))
-            self._run = Run(model, training_set(x, y, model, loss), loss, solver)
+            rows = training_set(x, y, model, loss, sample_weight)
+            warn_if_out_of_reach(rows, model)
+            self._run = Run(model, rows, solver)
+        lambda1, lambda2 = with_defaults(model, rows, lambda1, lambda2)
+        self._loss = loss
         self._resumed = False
         self._logbook: Logbook | None = None
-        super().__init__([model.particles], settings)
+        super().__init__([model.particles], {"lambda1": lambda1, "lambda2": lambda2, "lr": lr})
 
     @property
     def duals(self) -> Tensor:
         """A copy of g, like the model's outputs: `[n]` for one output, `[n, K]` for several."""
-        return self._run.state.duals.squeeze(1).to(self._run.model.particles, copy=True)
+        run = self._run
+        return run.data.unweighted(run.state.duals).squeeze(1).to(run.model.particles, copy=True)
 
     @property
     def gradient_evaluations(self) -> float:
@@ -104,7 +116,9 @@ class PSDCA(torch.optim.Optimizer):
                 updated, or for every `resample_every`.
         """
         run = self._run
-        rows = None if indices is None else row_indices(indices, len(run.data.inputs))
+        rows = None
+        if indices is not None:
+            rows = run.data.own_rows(row_indices(indices, run.data.given_rows))
         value = None
         if closure is not None:
             with torch.enable_grad():
@@ -175,6 +189,36 @@ class PSDCA(torch.optim.Optimizer):
             warnings.warn(fit.advice(), stacklevel=2)
         return result
 
+    def fit_path(
+        self,
+        validation: loaders.Data,
+        *,
+        factors: Iterable[float] | None = None,
+        validation_weight: Any = None,
+        progress: bool = True,
+    ) -> PathResult:
+        """Choose the regularisation on held-out rows, with each fit starting from the last.
+
+        It leaves the model and `param_groups` at the best point. Call `fit` to converge there.
+
+        Args:
+            validation: The held-out rows, in any form that `data` takes.
+            factors: What to multiply both λ1 and λ2 by, in turn. By default they fall from 100 to
+                0.01, and stop once the held-out loss has clearly turned.
+            validation_weight: The held-out rows' `sample_weight`.
+            progress: Whether to show a progress bar.
+        """
+        run = self._run
+        with plain_mode(run.model):
+            x, y, _ = loaders.read(validation, lambda rows: None)
+            held_out = training_set(x, y, run.model, self._loss, validation_weight)
+            walk = Walk(run, self._problem(), self._lr(), held_out, factors)
+            self._warn_if_restarting()
+            with progress_bar(progress) as show:
+                result = walk.follow(show)
+        self.param_groups[0].update(lambda1=result.best.lambda1, lambda2=result.best.lambda2)
+        return result
+
     def duality_gap(self) -> float:
         """The gap's first term, as the last epoch measured it, or at the prior before that."""
         state = self._run.state
@@ -221,7 +265,7 @@ class PSDCA(torch.optim.Optimizer):
         self._resumed, self._logbook = self._run.state.epoch > 0, None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_run": self._run, "_batches": self._batches, "_resumed": self._resumed}
+        own = {name: getattr(self, name) for name in ("_run", "_loss", "_batches", "_resumed")}
         return super().__getstate__() | own | {"_logbook": None}
 
     def _problem(self) -> Problem:

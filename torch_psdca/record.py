@@ -27,3 +27,17 @@ class FitResult(NamedTuple):
 
     def __repr__(self) -> str:
         return f"FitResult(converged={self.converged}, epochs={self.epochs}, gap={self.gap:.3g})"
+
+
+class PathPoint(NamedTuple):
+    """One setting on a path. The work is this point's own."""
+
+    lambda1: float
+    lambda2: float
+    validation_loss: float
+    gradient_evaluations: float
+
+
+class PathResult(NamedTuple):
+    best: PathPoint
+    points: list[PathPoint]

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from torch_psdca import memory, monitor
 from torch_psdca.certificate import Certificate, certify
-from torch_psdca.data import TrainingSet
 from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap, principal_directions
 from torch_psdca.features import Features
-from torch_psdca.losses import Loss
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.neurons import BuiltIn
 from torch_psdca.potential import Cloud, Potential
@@ -23,6 +21,7 @@ from torch_psdca.samplers.momentum import Momentum
 from torch_psdca.scouts import Scouts
 from torch_psdca.solver import Solver
 from torch_psdca.state import State
+from torch_psdca.training_set import TrainingSet
 from torch_psdca.weights import Weights
 
 WRITTEN_AT_ONCE = 512  # Particles. Fewer take less memory, in more operations.
@@ -53,8 +52,8 @@ class Run:
         idle_steps: The steps left in a DataLoader's present pass.
     """
 
-    def __init__(self, model: MeanFieldNet, data: TrainingSet, loss: Loss, solver: Solver) -> None:
-        self.model, self.data, self.loss, self.solver = model, data, loss, solver
+    def __init__(self, model: MeanFieldNet, data: TrainingSet, solver: Solver) -> None:
+        self.model, self.data, self.loss, self.solver = model, data, data.loss, solver
         duals = data.targets.new_zeros(len(data.inputs), model.out_features)
         self.restore(State.initial(duals, solver.sampler.step_size), None, solver.seed, 0)
 
@@ -142,7 +141,8 @@ class Run:
         state = self.state if self.state.epoch else self._at_prior(problem)
         generator = stream(self.solver.seed, Purpose.CERTIFICATE, state.epoch, state.duals.device)
         scouts = Scouts(problem, state.duals, generator)
-        return certify(scouts, state.cloud, state.weights, self.model.num_particles)
+        shares = self.data.weighted(state.duals.new_ones(self.data.given_rows, 1))
+        return certify(scouts, state.cloud, state.weights, self.model.num_particles, shares)
 
     def _write_particles(self, problem: Problem, state: State) -> None:
         """The active particles in the user's coordinates, and then copies of them in turn."""

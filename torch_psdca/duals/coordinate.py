@@ -9,6 +9,7 @@ from torch_psdca.arguments import count
 from torch_psdca.duals.base import Reweighted
 from torch_psdca.features import Features
 from torch_psdca.losses import Loss
+from torch_psdca.losses.hessian import is_coupled, softmax_weights
 from torch_psdca.problem import Problem
 from torch_psdca.weights import Weights
 
@@ -48,10 +49,11 @@ class Coordinate:
     ) -> Reweighted:
         loss, duals, log_weights = problem.loss, duals.clone(), weights.log.clone()
         stiffness = duals.shape[1] * problem.feature_map.scale**2 * problem.coupling
+        solve = maximise_coupled if is_coupled(loss) else maximise
         for i in range(problem.rows) if rows is None else rows.tolist():
             row, dual, target = features.row(i).double(), duals[i, None], problem.targets[i, None]
             prediction = log_weights.softmax(0)[None] @ row
-            best = maximise(loss, prediction, dual, target, stiffness)
+            best = solve(loss, prediction, dual, target, stiffness)
             new = loss.project(dual.lerp(best, lr), target)
             log_weights.addmv_(row, (new - dual)[0], alpha=-problem.coupling)
             dual.copy_(new)
@@ -88,4 +90,27 @@ def maximise(
         last_step, point = (following - point).abs(), following
         residual = point - predictions + stiffness * (loss.derivative(point, targets) - duals)
         low, high = torch.where(residual < 0, point, low), torch.where(residual > 0, point, high)
+    return loss.derivative(point, targets)
+
+
+def maximise_coupled(
+    loss: Loss, predictions: Tensor, duals: Tensor, targets: Tensor, stiffness: float
+) -> Tensor:
+    """As `maximise`, for a softmax, whose root has no bracket.
+
+    Along a step of range r its Hessian changes by a factor of at most exp(r). So Newton steps that
+    are cut to a range of log(1 + r) converge from anywhere.
+    """
+    point = predictions
+    for _ in range(SOLVE_STEPS):
+        residual = point - predictions + stiffness * (loss.derivative(point, targets) - duals)
+        # The Jacobian is diagonal less rank one: I + diag(w) − w·wᵀ/Σw.
+        weights = stiffness * softmax_weights(loss, point, targets)
+        shares = weights / (1 + weights)
+        mean = (shares * residual).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
+        step = residual / (1 + weights) + shares * mean.nan_to_num()
+        spread = step.amax(1, keepdim=True) - step.amin(1, keepdim=True)
+        if not (spread > SOLVE_TOLERANCE * (1 + point.abs())).any():
+            break
+        point = point - step * (spread.log1p() / spread).nan_to_num(1)
     return loss.derivative(point, targets)

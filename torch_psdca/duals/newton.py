@@ -27,8 +27,8 @@ FINAL_PULLS = (0, 3, 15, 63, 255, 1023)  # Finer ones waste less of the trusted 
 class Newton:
     """A damped Newton step on the dual of the present particles, as far as the weights hold.
 
-    With C the weighted covariance of the features and S = diag √ℓ″(f), solve
-    (I + τ·S·C·S/(nλ2))·z = S⁻¹·(ℓ′(f) − g) by conjugate gradients, and take δ = S·z. Then shorten
+    With C the weighted covariance of the features and S·Sᵀ = ℓ″(f), solve
+    (I + τ·Sᵀ·C·S/(nλ2))·z = S⁻¹·(ℓ′(f) − g) by conjugate gradients, and take δ = S·z. Then shorten
     δ until the re-weighting keeps half of the effective sample size.
     """
 
@@ -134,7 +134,7 @@ class _Block:
         wanted = self.problem.loss.derivative(system.predictions, self.targets)
         if self.anchor is not None:
             wanted = wanted.lerp(self.anchor, self.pull / (1 + self.pull))
-        right_side = (wanted - duals) / system.root
+        right_side = system.root.solve(wanted - duals)
         enough = self.cg_tolerance**2 * right_side.square().sum()
         # An epoch's solve goes on only while it has room: tilting by an energy of variance v keeps
         # about exp(−v) of the sample. Past that, further steps fit the particles' noise.
@@ -145,7 +145,7 @@ class _Block:
             if system.energy_variance(following[0]) > room:
                 break
             best, residual = following
-        return system.root * best
+        return system.root.times(best)
 
     def _trusted_length(self, weights: Weights, energy: Tensor) -> float:
         if weights.tilted(energy).effective_size >= self.least:

@@ -7,17 +7,16 @@ from torch import Tensor
 
 from torch_psdca.duals.conjugate_gradients import conjugate_gradients
 from torch_psdca.features import Features
+from torch_psdca.losses import hessian
 from torch_psdca.problem import Problem
 from torch_psdca.weights import Weights
 
-MIN_CURVATURE = 1e-6  # Keeps S invertible where the loss is flat.
-
 
 class NewtonSystem:
-    """I + τ·S·C·S/(nλ2), with C the features' weighted covariance, which is never formed.
+    """I + τ·Sᵀ·C·S/(nλ2), with C the features' weighted covariance, which is never formed.
 
     Attributes:
-        root: The diagonal of S, √ℓ″(f). A solution z stands for the change S·z of the duals.
+        root: S, where S·Sᵀ is ℓ″(f). A solution z stands for the change S·z of the duals.
     """
 
     def __init__(
@@ -30,9 +29,8 @@ class NewtonSystem:
     ) -> None:
         self._features, self._weights, self._coupling = features, weights.values, problem.coupling
         self.predictions = features.combine(weights.values)
-        curvature = problem.loss.curvature(self.predictions, targets)
-        self.root = curvature.clamp(min=MIN_CURVATURE).sqrt()
-        self._factor = damping * problem.coupling * self.root
+        self.root = hessian.root(problem.loss, self.predictions, targets)
+        self._factor = damping * problem.coupling
 
     def solutions(self, right_side: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Ever better z, each with its squared residual."""
@@ -40,8 +38,8 @@ class NewtonSystem:
 
     def response(self, pull: Tensor, steps: int) -> Tensor:
         """The change of g that answers a `pull` on the predictions, as the weights give way."""
-        solution, _ = next(islice(self.solutions(self.root * pull), steps - 1, None))
-        return self.root * solution
+        solution, _ = next(islice(self.solutions(self.root.transposed(pull)), steps - 1, None))
+        return self.root.times(solution)
 
     def energy_variance(self, z: Tensor) -> Tensor:
         """The variance, over the particles, of the change that z makes to U."""
@@ -49,8 +47,8 @@ class NewtonSystem:
 
     def _product(self, z: Tensor) -> Tensor:
         spread = self._features.combine(self._weights * self._centred_pairing(z))
-        return z.addcmul(self._factor, spread)
+        return z.add(self.root.transposed(spread), alpha=self._factor)
 
     def _centred_pairing(self, z: Tensor) -> Tensor:
-        paired = self._features.pair(self.root * z)
+        paired = self._features.pair(self.root.times(z))
         return paired - self._weights @ paired

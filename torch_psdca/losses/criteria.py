@@ -1,0 +1,131 @@
+"""The user's choice of loss as one of ours, with the factors that give PyTorch's their meaning."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_psdca.arguments import positive
+from torch_psdca.losses.base import Loss, require_columns
+from torch_psdca.losses.binary import Bernoulli, Logistic, SmoothedHinge
+from torch_psdca.losses.cross_entropy import CrossEntropy
+from torch_psdca.losses.regression import Huber, Squared
+
+LossChoice = str | Loss | nn.Module
+
+NAMED: dict[str, Loss] = {
+    "squared": Squared(),
+    "huber": Huber(),
+    "logistic": Logistic(),
+    "smoothed_hinge": SmoothedHinge(),
+    "cross_entropy": CrossEntropy(),
+}
+_METHODS = ("value", "derivative", "curvature", "conjugate", "project")
+
+
+class Terms(NamedTuple):
+    """With sample weights s, the mean loss is Σ s_i·factors_i·ℓ(f_i, targets_i) / Σ s_i·counts_i.
+
+    `factors` is `[n, 1]` or `[n, K]`, or None for ones. `counts` is None for a sum, undivided.
+    """
+
+    loss: Loss
+    targets: Tensor
+    factors: Tensor | None = None
+    counts: Tensor | float | None = 1.0
+
+
+def resolve_loss(loss: LossChoice) -> Loss:
+    """The loss for a name, or the user's own object once it is seen to be one."""
+    if isinstance(loss, str):
+        if loss not in NAMED:
+            raise ValueError(f"loss must be one of {list(NAMED)} or an object, got {loss!r}")
+        return NAMED[loss]
+    missing = [name for name in _METHODS if not callable(getattr(loss, name, None))]
+    if missing:
+        criteria = ", ".join(kind.__name__ for kind in _CRITERIA)
+        raise TypeError(
+            f"the loss {type(loss).__name__} lacks the methods {', '.join(missing)}. "
+            f"Add them, or pass one of {list(NAMED)}, or an instance of torch.nn's {criteria}"
+        )
+    return loss  # type: ignore[return-value]
+
+
+def terms(choice: LossChoice, y: Tensor, out_features: int) -> Terms:
+    """Check and encode the user's `y`, float64 `[n, columns]`."""
+    criterion: Any = choice
+    if type(choice) not in _CRITERIA:  # A subclass may compute anything.
+        loss = resolve_loss(choice)
+        return Terms(loss, _encoded(loss, y, out_features))
+    if criterion.reduction not in ("mean", "sum"):
+        raise ValueError(
+            f'the loss must have reduction "mean" or "sum", got {criterion.reduction!r}. To weigh '
+            "the rows, pass sample_weight"
+        )
+    result = _CRITERIA[type(choice)](criterion, y, out_features)
+    return result if criterion.reduction == "mean" else result._replace(counts=None)
+
+
+def _encoded(loss: Loss, y: Tensor, out_features: int) -> Tensor:
+    if hasattr(loss, "encode"):
+        encoded: Tensor = loss.encode(y, out_features)
+        return encoded
+    require_columns(y, out_features)
+    return y
+
+
+def _uniform(loss: Loss, factor: float, y: Tensor, outputs: int) -> Terms:
+    return Terms(loss, _encoded(loss, y, outputs), y.new_full((len(y), 1), factor), outputs)
+
+
+def _mse(criterion: nn.MSELoss, y: Tensor, outputs: int) -> Terms:
+    return _uniform(Squared(), 2, y, outputs)
+
+
+def _huber(criterion: nn.HuberLoss, y: Tensor, outputs: int) -> Terms:
+    return _uniform(Huber(positive("HuberLoss's delta", criterion.delta)), 1, y, outputs)
+
+
+def _bce(criterion: nn.BCEWithLogitsLoss, y: Tensor, outputs: int) -> Terms:
+    y = Bernoulli().encode(y, outputs)
+    yes = y * _by_output(criterion, "pos_weight", outputs)
+    both = yes + (1 - y)
+    targets = torch.where(both > 0, yes / both, y)
+    return Terms(Bernoulli(), targets, both * _by_output(criterion, "weight", outputs), outputs)
+
+
+def _cross_entropy(criterion: nn.CrossEntropyLoss, y: Tensor, outputs: int) -> Terms:
+    weights, smoothing = _by_output(criterion, "weight", outputs), criterion.label_smoothing
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
+    labelled = y.shape[1] == 1
+    used = y != criterion.ignore_index if labelled else y.new_ones(len(y), 1, dtype=torch.bool)
+    classes = CrossEntropy().encode(y * used, outputs)
+    masses = used * weights * ((1 - smoothing) * classes + smoothing / outputs)
+    factors = masses.sum(1, keepdim=True)
+    counts = (used * weights * classes).sum(1) if labelled else 1.0
+    targets = torch.where(factors > 0, masses / factors, classes)
+    return Terms(CrossEntropy(), targets, factors, counts)
+
+
+def _by_output(criterion: nn.Module, name: str, outputs: int) -> Tensor | float:
+    values: Tensor | None = getattr(criterion, name)
+    if values is None:
+        return 1.0
+    if values.numel() not in (1, outputs) or values.numel() != values.shape[-1:].numel():
+        raise ValueError(
+            f"the loss's {name} has shape {list(values.shape)}, but needs one value for each of "
+            f"the {outputs} outputs. To weigh the rows, pass sample_weight"
+        )
+    if not (values.isfinite() & (values >= 0)).all():
+        raise ValueError(f"the loss's {name} must be finite and at least 0, got {values.tolist()}")
+    return values.detach().to("cpu", torch.float64).flatten()
+
+
+_CRITERIA: dict[type, Callable[[Any, Tensor, int], Terms]] = {
+    nn.MSELoss: _mse,
+    nn.HuberLoss: _huber,
+    nn.BCEWithLogitsLoss: _bce,
+    nn.CrossEntropyLoss: _cross_entropy,
+}

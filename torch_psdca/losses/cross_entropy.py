@@ -1,0 +1,67 @@
+"""The loss for several classes. It is the only one that couples the outputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_psdca.losses.base import listed
+
+SUM_TOLERANCE = 1e-3  # Of a row's probabilities. It lets through values that were rounded.
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """ℓ = log Σ exp f − y·f for class probabilities y. ℓ*(g) = Σ s·log s, at s = g + y.
+
+    Its duals keep s in the simplex. Its Hessian is diag(p) − ppᵀ, where p is the softmax of f.
+    """
+
+    def encode(self, labels: Tensor, out_features: int) -> Tensor:
+        if out_features < 2:
+            raise ValueError(
+                "cross-entropy needs one output for each class, but the model has "
+                'out_features=1. Raise it, or use loss="logistic"'
+            )
+        if labels.shape[1] == out_features:
+            sums = labels.sum(1, keepdim=True)
+            bad = ((labels < 0) | ((sums - 1).abs() > SUM_TOLERANCE)).any(1).nonzero()
+            if len(bad):
+                raise ValueError(
+                    f"y has a column for each class, but row {int(bad[0])} (counted from 0) does "
+                    "not hold probabilities that sum to 1"
+                )
+            return labels / sums
+        if labels.shape[1] != 1:
+            raise ValueError(
+                f"y has {labels.shape[1]} values a row. Cross-entropy takes one label, or "
+                f"out_features={out_features} probabilities"
+            )
+        outside = labels[(labels < 0) | (labels >= out_features) | (labels != labels.round())]
+        if len(outside):
+            raise ValueError(
+                f"with out_features={out_features}, cross-entropy takes the labels 0 to "
+                f"{out_features - 1}, but y has {listed(outside)}"
+            )
+        return labels.new_zeros(len(labels), out_features).scatter_(1, labels.long(), 1)
+
+    def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return predictions.logsumexp(-1) - (targets * predictions).sum(-1)
+
+    def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return predictions.softmax(-1) - targets
+
+    def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        probabilities = predictions.softmax(-1)
+        return probabilities * (1 - probabilities)
+
+    def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
+        s = duals + targets
+        return torch.xlogy(s, s).sum(-1)
+
+    def project(self, duals: Tensor, targets: Tensor) -> Tensor:
+        """Lower all of s by the level at which its positive parts sum to 1."""
+        s = duals + targets
+        counts = torch.arange(1, s.shape[-1] + 1, device=s.device)
+        levels = (s.sort(dim=-1, descending=True).values.cumsum(-1) - 1) / counts
+        return (s - levels.amax(-1, keepdim=True)).clamp_(min=0) - targets

@@ -1,0 +1,58 @@
+"""A square root S of the loss's Hessian on each row, for the Newton steps."""
+
+from torch import Tensor
+
+from torch_psdca.losses.base import Loss
+from torch_psdca.losses.cross_entropy import CrossEntropy
+from torch_psdca.losses.scaled import Scaled, base_of
+
+MIN_CURVATURE = 1e-6  # Keeps S invertible where the loss is flat.
+
+
+class Root:
+    """S = diag √w, for the Hessian diag(w). All arguments are `[n, K]`."""
+
+    def __init__(self, curvature: Tensor) -> None:
+        self._diagonal = curvature.clamp(min=MIN_CURVATURE).sqrt()
+
+    def times(self, z: Tensor) -> Tensor:
+        return self._diagonal * z
+
+    def transposed(self, values: Tensor) -> Tensor:
+        return self._diagonal * values
+
+    def solve(self, change: Tensor) -> Tensor:
+        """A z with S·z equal to this change of the duals."""
+        return change / self._diagonal
+
+
+class SoftmaxRoot(Root):
+    """S = (I − p·1ᵀ)·diag √w, for the Hessian diag(w) − w·pᵀ, where p = w/Σw."""
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__(weights)
+        squares = self._diagonal.square()
+        self._shares = squares / squares.sum(1, keepdim=True)
+
+    def times(self, z: Tensor) -> Tensor:
+        scaled = self._diagonal * z
+        return scaled.addcmul_(self._shares, scaled.sum(1, keepdim=True), value=-1)
+
+    def transposed(self, values: Tensor) -> Tensor:
+        return self._diagonal * (values - (self._shares * values).sum(1, keepdim=True))
+
+
+def is_coupled(loss: Loss) -> bool:
+    """Whether the Hessian is a softmax's. Any other is taken to be diagonal."""
+    return isinstance(base_of(loss), CrossEntropy)
+
+
+def softmax_weights(loss: Loss, predictions: Tensor, targets: Tensor) -> Tensor:
+    """w of a coupled loss."""
+    return predictions.softmax(1) * (loss.factors(targets) if isinstance(loss, Scaled) else 1)
+
+
+def root(loss: Loss, predictions: Tensor, targets: Tensor) -> Root:
+    if is_coupled(loss):
+        return SoftmaxRoot(softmax_weights(loss, predictions, targets))
+    return Root(loss.curvature(predictions, targets))

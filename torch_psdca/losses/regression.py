@@ -1,0 +1,49 @@
+"""Losses on real targets. Each is a sum over the outputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Squared:
+    """ℓ = (f − y)²/2, with ℓ*(g) = g²/2 + gy."""
+
+    def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return (predictions - targets).square().sum(-1) / 2
+
+    def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return predictions - targets
+
+    def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return torch.ones_like(predictions)
+
+    def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return (duals * (duals / 2 + targets)).sum(-1)
+
+    def project(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return duals
+
+
+@dataclass(frozen=True)
+class Huber:
+    """The squared loss within `delta` of y, and linear beyond. Its duals lie within ±`delta`."""
+
+    delta: float = 1.0
+
+    def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        slopes = self.derivative(predictions, targets)
+        return (slopes * (predictions - targets - slopes / 2)).sum(-1)
+
+    def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return self.project(predictions - targets, targets)
+
+    def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        return ((predictions - targets).abs() <= self.delta).to(predictions.dtype)
+
+    def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return Squared().conjugate(duals, targets)
+
+    def project(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return duals.clamp(-self.delta, self.delta)
