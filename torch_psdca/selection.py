@@ -13,7 +13,7 @@ from torch_psdca.regularisation import RIDGE
 
 # Multiples of the first scale, each with the prior's deviation. Later ones fit rougher functions.
 RUNGS = ((1.0, 1.0), (2.5, 2.5), (5.0, 5.0))
-CLEARLY_BETTER = 0.98  # Times the held-out loss. Nearer 1 climbs a rung on noise more often.
+MARGIN = 1.5  # Over √(held-out rows): the share of the loss to gain. Less climbs on noise more.
 MOST_ROWS = 6000  # In the choice. More suit it better to a large set, in more time.
 FEWEST_HELD_OUT = 5  # With fewer rows than this the choice would be noise, so none is made.
 
@@ -86,7 +86,7 @@ class Task:
             best, _ = optimizer.fit_path(
                 validation[:2], validation_weight=validation.weights, progress=False
             )
-            if best.validation_loss >= CLEARLY_BETTER * least:
+            if best.validation_loss >= (1 - MARGIN / math.sqrt(held_out)) * least:
                 break
             # nλ2 acts as a prior does, so it stays as it is when more rows join.
             lambda2 = best.lambda2 * len(training.x) / len(order)

@@ -22,7 +22,7 @@ from torch_psdca.selection import Rows, Task
 __all__ = ["MeanFieldClassifier", "MeanFieldRegressor"]
 
 # First scales. Smaller ones learn features more strongly, and take more epochs.
-REGRESSION_SCALE, LOGIT_SCALE = 6.0, 12.0
+REGRESSION_SCALE, BINARY_SCALE, CLASSES_SCALE = 6.0, 10.0, 5.0
 TARGET_ROOM = 1.5  # Times the largest standardised target, at least.
 GATE_ROOM = 1.3  # Times √K, since gates shrink the outputs and share the particles among them.
 
@@ -181,8 +181,10 @@ class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
             raise ValueError(
                 f"y has one class, {self.classes_[0]}. A classifier needs at least two"
             )
-        loss, outputs = ("logistic", 1) if classes == 2 else ("cross_entropy", classes)
-        self._fit(X, labels, weights, loss, outputs, LOGIT_SCALE)
+        if classes == 2:
+            self._fit(X, labels, weights, "logistic", 1, BINARY_SCALE)
+        else:
+            self._fit(X, labels, weights, "cross_entropy", classes, CLASSES_SCALE)
         return self
 
     def decision_function(self, X: Any) -> Array:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import make_problem, seeded
-from torch_psdca.duals.coordinate import Coordinate, maximise
+from torch_psdca.duals.coordinate import Coordinate, maximise, maximise_coupled
 from torch_psdca.features import Features
 from torch_psdca.losses import resolve_loss
 from torch_psdca.weights import Weights
@@ -42,3 +42,15 @@ def test_the_logistic_solve_matches_bisection(stiffness):
         low, high = torch.where(rising, s, low), torch.where(rising, high, s)
     best = maximise(resolve_loss("logistic"), f, -start, torch.ones_like(f), stiffness)
     torch.testing.assert_close(best, -s, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("stiffness", [1e-3, 1.0, 1e3, 1e6])
+def test_the_softmax_solve_on_two_classes_is_the_logistic_one(stiffness):
+    f = torch.cat([torch.tensor([40.0, -40, 0]), 5 * torch.randn(60, generator=seeded())])
+    start = torch.cat([torch.tensor([1.0, 0, 0]), torch.rand(60, generator=seeded(1))])
+    f, start, signs = f.double()[:, None], start.double()[:, None], torch.tensor([1.0, -1])
+    expected = maximise(resolve_loss("logistic"), f, -start, torch.ones_like(f), 2 * stiffness)
+    first = (signs > 0).double().expand(len(f), 2)
+    loss = resolve_loss("cross_entropy")
+    best = maximise_coupled(loss, f * signs / 2, -start * signs, first, stiffness)
+    torch.testing.assert_close(best, expected * signs, atol=1e-9, rtol=0)

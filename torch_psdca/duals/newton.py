@@ -130,7 +130,7 @@ class _Block:
 
     def _direction(self, weights: Weights, duals: Tensor) -> Tensor:
         damping = self.damping / (1 + self.pull)
-        system = NewtonSystem(self.problem, self.features, weights, self.targets, damping)
+        system = NewtonSystem(self.problem, self.features, weights, self.targets, damping, duals)
         wanted = self.problem.loss.derivative(system.predictions, self.targets)
         if self.anchor is not None:
             wanted = wanted.lerp(self.anchor, self.pull / (1 + self.pull))

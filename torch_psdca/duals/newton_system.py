@@ -26,10 +26,11 @@ class NewtonSystem:
         weights: Weights,
         targets: Tensor,
         damping: float,
+        duals: Tensor | None = None,
     ) -> None:
         self._features, self._weights, self._coupling = features, weights.values, problem.coupling
         self.predictions = features.combine(weights.values)
-        self.root = hessian.root(problem.loss, self.predictions, targets)
+        self.root = hessian.root(problem.loss, self.predictions, targets, duals)
         self._factor = damping * problem.coupling
 
     def solutions(self, right_side: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

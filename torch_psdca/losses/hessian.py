@@ -1,5 +1,6 @@
 """A square root S of the loss's Hessian on each row, for the Newton steps."""
 
+import torch
 from torch import Tensor
 
 from torch_psdca.losses.base import Loss
@@ -7,6 +8,7 @@ from torch_psdca.losses.cross_entropy import CrossEntropy
 from torch_psdca.losses.scaled import Scaled, base_of
 
 MIN_CURVATURE = 1e-6  # Keeps S invertible where the loss is flat.
+SECANT_FROM = 1.001  # A ratio of probabilities. Nearer 1, the secant is lost in rounding.
 
 
 class Root:
@@ -52,7 +54,19 @@ def softmax_weights(loss: Loss, predictions: Tensor, targets: Tensor) -> Tensor:
     return predictions.softmax(1) * (loss.factors(targets) if isinstance(loss, Scaled) else 1)
 
 
-def root(loss: Loss, predictions: Tensor, targets: Tensor) -> Root:
-    if is_coupled(loss):
-        return SoftmaxRoot(softmax_weights(loss, predictions, targets))
-    return Root(loss.curvature(predictions, targets))
+def root(loss: Loss, predictions: Tensor, targets: Tensor, duals: Tensor | None = None) -> Root:
+    """With `duals`, a softmax's curvature is at least that of its secant from them.
+
+    A row that is confidently wrong has no curvature of its own, so a Newton step would overshoot.
+    """
+    if not is_coupled(loss):
+        return Root(loss.curvature(predictions, targets))
+    weights = softmax_weights(loss, predictions, targets)
+    if duals is not None:
+        at_duals = (weights + duals - loss.derivative(predictions, targets)).clamp(
+            min=MIN_CURVATURE
+        )
+        weights = weights.clamp(min=MIN_CURVATURE)
+        secant = (at_duals - weights) / (at_duals / weights).log()
+        weights = torch.where(at_duals > SECANT_FROM * weights, secant, weights)
+    return SoftmaxRoot(weights)

@@ -1,0 +1,157 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tests.support import make_problem, seeded
+from torch_psdca import MeanFieldNet
+from torch_psdca.losses import hessian, resolve_loss
+from torch_psdca.monitor import fenchel_gap
+from torch_psdca.training_set import training_set
+
+ROWS, OUTPUTS = 12, 3
+F, REALS = 2 * torch.randn(2, ROWS, OUTPUTS, generator=seeded(), dtype=torch.float64)
+LABELS, BY_CLASS = torch.arange(ROWS) % OUTPUTS, torch.tensor([0.5, 2.0, 0.0]).double()
+
+
+def hinge(f, y):
+    margins = f * y
+    return torch.where(margins < 0, 0.5 - margins, (1 - margins).relu() ** 2 / 2).sum(1).mean()
+
+
+# Each loss with its labels. A name comes with a second way to compute its mean.
+CASES = {
+    "squared": ("squared", REALS, lambda f, y: (f - y).square().sum(1).mean() / 2),
+    "huber": ("huber", REALS, lambda f, y: OUTPUTS * functional.huber_loss(f, y)),
+    "logistic": (
+        "logistic",
+        REALS.sign(),
+        lambda f, y: OUTPUTS * functional.soft_margin_loss(f, y),
+    ),
+    "smoothed_hinge": ("smoothed_hinge", REALS.sign(), hinge),
+    "cross_entropy": ("cross_entropy", LABELS, functional.cross_entropy),
+    "probabilities": ("cross_entropy", REALS.softmax(1), functional.cross_entropy),
+} | {
+    name: (criterion, y, criterion)
+    for name, (criterion, y) in {
+        "MSE": (nn.MSELoss(), REALS),
+        "MSE, sum": (nn.MSELoss(reduction="sum"), REALS),
+        "Huber": (nn.HuberLoss(delta=0.7), REALS),
+        "BCE": (nn.BCEWithLogitsLoss(), (REALS > 0).double()),
+        "BCE, weights": (nn.BCEWithLogitsLoss(BY_CLASS, pos_weight=BY_CLASS + 1), REALS.sigmoid()),
+        "CE": (nn.CrossEntropyLoss(), LABELS),
+        "CE, ignored": (nn.CrossEntropyLoss(BY_CLASS), LABELS.masked_fill(F[:, 0] > 1, -100)),
+        "CE, smoothed": (
+            nn.CrossEntropyLoss(BY_CLASS, ignore_index=0, label_smoothing=0.2),
+            LABELS,
+        ),
+        "CE, soft": (nn.CrossEntropyLoss(BY_CLASS, label_smoothing=0.1), REALS.softmax(1)),
+        "CE, sum": (nn.CrossEntropyLoss(BY_CLASS, reduction="sum"), LABELS),
+    }.items()
+}
+every_loss = pytest.mark.parametrize("name", CASES)
+
+
+def prepared(choice, y, weights=None):
+    model = MeanFieldNet(1, OUTPUTS, num_particles=1, dtype=torch.float64)
+    data = training_set(torch.zeros(len(y), 1), y, model, choice, weights)
+    return data.loss, data.targets
+
+
+@every_loss
+def test_values_are_torchs_and_a_weight_counts_as_copies_of_its_row(name):
+    choice, y, mean = CASES[name]
+    loss, targets = prepared(choice, y)
+    torch.testing.assert_close(loss.value(F, targets).mean(), mean(F, y))
+    copies = torch.arange(ROWS) % 4
+    loss, targets = prepared(choice, y, copies)
+    expected = mean(F.repeat_interleave(copies, 0), y.repeat_interleave(copies, 0))
+    torch.testing.assert_close(loss.value(F[copies > 0], targets).mean(), expected)
+
+
+@every_loss
+def test_derivatives_match_autograd(name):
+    loss, y = prepared(*CASES[name][:2])
+    f = F.clone().requires_grad_()
+    (first,) = torch.autograd.grad(loss.value(f, y).sum(), f, create_graph=True)
+    second = torch.stack(
+        [torch.autograd.grad(column.sum(), f, retain_graph=True)[0] for column in first.T], 1
+    )
+    torch.testing.assert_close(loss.derivative(F, y), first)
+    torch.testing.assert_close(loss.curvature(F, y), second.diagonal(dim1=1, dim2=2))
+    root, expected = hessian.root(loss, F, y), (second @ REALS[:, :, None])[:, :, 0]
+    torch.testing.assert_close(root.times(root.transposed(REALS)), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(root.times(root.solve(first)), first)
+
+
+@every_loss
+def test_every_loss_has_its_conjugate_and_projects_onto_its_domain(name):
+    """ℓ*(g) is the supremum of f·g − ℓ(f): it bounds that everywhere, and meets it at g = ℓ′(f)."""
+    loss, y = prepared(*CASES[name][:2])
+    g = loss.derivative(F, y)
+    torch.testing.assert_close(loss.conjugate(g, y), (F * g).sum(1) - loss.value(F, y))
+    torch.testing.assert_close(loss.project(g, y), g)
+    torch.testing.assert_close(loss.project(0 * g, y), 0 * g)
+    for f, outside in 3 * torch.randn(30, 2, ROWS, OUTPUTS, generator=seeded(1)).double():
+        inside = loss.project(outside, y)
+        assert ((outside - inside) * (g - inside)).sum(1).max() < 1e-9  # It is the nearest point.
+        for duals in (g, inside):
+            assert loss.conjugate(duals, y).isfinite().all()
+            assert (loss.conjugate(duals, y) > (f * duals).sum(1) - loss.value(f, y) - 1e-9).all()
+
+
+@pytest.mark.parametrize("name", ["squared", "huber", "logistic", "smoothed_hinge"])
+def test_conjugate_is_the_supremum(name):
+    loss, f, y = resolve_loss(name), F.reshape(-1, 1), REALS.sign().reshape(-1, 1)
+    g = loss.derivative(f, y)
+    grid = torch.linspace(-15, 15, 30001, dtype=torch.float64)[:, None, None]
+    supremum = ((grid * g).sum(-1) - loss.value(grid, y)).amax(0)
+    torch.testing.assert_close(loss.conjugate(g, y), supremum, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("choice", "y", "message"),
+    [
+        ("cross_entropy", LABELS + 1, "labels 0 to 2, but y has 3"),
+        ("cross_entropy", LABELS / 2, "y has 0.5"),
+        ("cross_entropy", REALS.sigmoid(), "row 0.*sum to 1"),
+        ("cross_entropy", REALS[:, :2], "2 values a row"),
+        ("smoothed_hinge", 2 * REALS.sign(), "y has -2, 2"),
+        (nn.BCEWithLogitsLoss(), REALS.sign(), "from 0 to 1, but y has -1"),
+        (nn.BCEWithLogitsLoss(torch.ones(OUTPUTS, 1)), REALS > 0, "sample_weight"),
+        (nn.CrossEntropyLoss(-BY_CLASS), LABELS, "at least 0"),
+        (nn.CrossEntropyLoss(), 0 * LABELS - 100, "ignores every row"),
+        (nn.MSELoss(reduction="none"), REALS, "reduction"),
+    ],
+)
+def test_what_a_loss_cannot_take_is_refused(choice, y, message):
+    with pytest.raises(ValueError, match=message):
+        prepared(choice, y)
+
+
+def test_other_criteria_and_subclasses_are_refused():
+    for criterion in (nn.L1Loss(), type("Mine", (nn.MSELoss,), {})()):
+        with pytest.raises(TypeError, match="CrossEntropyLoss"):
+            prepared(criterion, REALS)
+
+
+@pytest.mark.parametrize(
+    ("margin", "s", "gap"),
+    [(0, 0, math.log(2)), (0, 1, math.log(2)), (100, 0, 0), (100, 1, 100), (-100, 0, 100)],
+)
+@pytest.mark.parametrize("label", [-1.0, 1.0])
+def test_logistic_gap_at_the_edge_of_the_domain(margin, s, gap, label):
+    problem = make_problem(torch.zeros(1, 1), torch.tensor([label]), "logistic")
+    value = fenchel_gap(problem, margin * problem.targets, -s * problem.targets)
+    assert value >= 0
+    assert float(value) == pytest.approx(gap, abs=1e-12)
+
+
+def test_an_incomplete_loss_is_told_what_it_lacks():
+    class Partial:
+        value = derivative = curvature = print
+
+    with pytest.raises(TypeError, match="conjugate, project"):
+        resolve_loss(Partial())
