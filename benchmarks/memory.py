@@ -40,7 +40,11 @@ def peak(x: Tensor, particles: int, train: Callable[[MeanFieldNet], object]) -> 
     before = resident("VmRSS")
     model = MeanFieldNet(x.shape[1], num_particles=particles)
     train(model)
-    return Peak((*x.shape, particles), resident("VmHWM") - before, memory.estimate(model, len(x)))
+    return Peak(
+        (*x.shape, particles),
+        resident("VmHWM") - before,
+        memory.Budget(model, particles).estimate(len(x)),
+    )
 
 
 def mnist(problem: Large) -> Peak:

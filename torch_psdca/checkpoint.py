@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torch_psdca.descent import Descent
-from torch_psdca.features import Features
+from torch_psdca.features import Features, no_features
 from torch_psdca.losses import Loss
 from torch_psdca.losses.regression import Huber
 from torch_psdca.losses.scaled import base_of
@@ -25,7 +25,7 @@ from torch_psdca.state import Reading, State
 from torch_psdca.training import Progress
 from torch_psdca.weights import Weights
 
-VERSION = 1
+VERSION = 2
 KEY = "psdca"
 
 Stored = dict[str, Any]
@@ -126,11 +126,11 @@ def _identity(run: Run) -> Stored:
         "rows": len(run.data.inputs),
         "in_features": model.in_features,
         "out_features": model.out_features,
-        "num_particles": model.num_particles,
+        "num_particles": run.solver.num_particles,
         "parameters per particle": model.particles.shape[1],
         "scale": model.scale,
         "neuron": type(model.neuron).__name__.lower(),
-        "loss": _loss_name(run.loss),
+        "loss": _loss_name(run.data.loss),
         "sampler": type(run.solver.sampler).__name__.lower(),
         "dual_update": type(run.solver.dual_update).__name__.lower(),
         "data": run.data.digest,
@@ -146,11 +146,12 @@ def _loss_name(loss: Loss) -> str:
 def _store_state(state: State) -> Stored:
     stored = {field.name: getattr(state, field.name) for field in fields(state)}
     cloud, weights = stored.pop("cloud"), stored.pop("weights")
+    features = cloud.features if isinstance(cloud.features, Features) else no_features()
     return stored | {
         "positions": cloud.positions.clone(),
         # Recomputed features can differ in the last bit, which would change a resumed run.
-        "activations": cloud.features.activations.clone(),
-        "gates": cloud.features.gates.clone(),
+        "activations": features.activations.clone(),
+        "gates": features.gates.clone(),
         "log_weights": weights.log.clone(),
         "duals": state.duals.clone(),
         "reading": state.reading._asdict(),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.chunks import unchunked
 from torch_psdca.duals.newton_system import NewtonSystem
 from torch_psdca.feature_maps import ClosedForm
 from torch_psdca.potential import Cloud, Potential
@@ -52,7 +53,7 @@ class Descent(NamedTuple):
 
 def begin(problem: Problem, cloud: Cloud, gap: float, floor: float) -> Descent | None:
     """A descent from these prior draws, if it suits the problem. Only the tanh neuron has one."""
-    feature_map, positions = problem.feature_map, cloud.positions
+    feature_map, positions = unchunked(problem.feature_map), cloud.positions
     if not isinstance(feature_map, ClosedForm) or feature_map.tail_width:
         return None
     if (
@@ -73,7 +74,7 @@ def advance(
     predictions = features.combine(weights.values)
 
     decay = 2 * problem.lambda1
-    collective = _collective_stiffness(problem, cloud, predictions)
+    collective = _collective_stiffness(problem, cloud, weights, predictions)
     mass = collective.maximum(descent.stiffness) + decay
     reach = ANGLE * mass.rsqrt()
     # Near critical damping for the weight decay, which is the softest motion.
@@ -96,13 +97,14 @@ def advance(
 
     travel, change = ((new - old).square().sum(0) for old, new in zip(*trail, strict=True))
     stiffness = (change / travel).sqrt().nan_to_num(0, 0)
-    norms = weights.values @ positions.square().sum(1).double()
+    cloud = cloud._replace(positions=positions, features=features)
+    norms = weights.values @ cloud.norms().double().square()
     energy = float(loss.value(predictions, targets).mean() + problem.lambda1 * norms)
     energy /= problem.lambda2
-    level = abs(energy - descent.energy) < LEVEL * math.sqrt(feature_map.width / len(positions))
+    level = abs(energy - descent.energy) < LEVEL * math.sqrt(feature_map.width / len(weights))
     duals = loss.project(torch.stack(slopes[STEPS // 2 + 1 :]).mean(0), targets)
     descent = Descent(velocity, stiffness, energy, descent.level_epochs + level)
-    return Cloud(positions, features), duals, descent
+    return cloud, duals, descent
 
 
 def shift_masses(
@@ -130,9 +132,12 @@ def arrived(descent: Descent, epoch: int) -> bool:
     return descent.level_epochs >= LEVEL_EPOCHS or epoch >= MAX_EPOCHS
 
 
-def _collective_stiffness(problem: Problem, cloud: Cloud, predictions: Tensor) -> Tensor:
+def _collective_stiffness(
+    problem: Problem, cloud: Cloud, weights: Weights, predictions: Tensor
+) -> Tensor:
     """The loss's curvature against shifting all particles alike, in each direction, `[p]`."""
     feature_map = problem.feature_map
-    slopes = feature_map.scale * (1 - cloud.features.activations.square().mean(0))
-    curvature = problem.loss.curvature(predictions, problem.targets).to(slopes.dtype)
-    return (curvature * slopes.square())[:, 0] @ feature_map.inputs.square() / problem.rows
+    squares = cloud.features.mean_square(torch.full_like(weights.values, 1 / len(weights)))
+    slopes = feature_map.scale - squares / feature_map.scale
+    by_row = problem.loss.curvature(predictions, problem.targets) * slopes.square()
+    return by_row[:, 0].to(feature_map.inputs.dtype) @ feature_map.inputs.square() / problem.rows

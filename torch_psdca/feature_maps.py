@@ -4,19 +4,22 @@ A map also fixes the coordinates in which particles move. We call a particle in 
 position.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from torch_psdca.features import Features
+from torch_psdca.features import Features, FeatureSet
 from torch_psdca.neurons import BuiltIn, Neuron, evaluate
 from torch_psdca.randomness import normal
 
 # Directions in which the inputs' mean square is under this leave the computation. The bound is
 # absolute, so that one huge column cannot push the ordinary ones out.
 UNSEEN = 1e-9
+ROTATED_AT_ONCE = 2**20  # Numbers of the inputs. Fewer take less memory, in more operations.
 
 
 class FeatureMap(Protocol):
@@ -32,11 +35,13 @@ class FeatureMap(Protocol):
     def width(self) -> int:
         """The length of a position."""
 
-    def features(self, positions: Tensor) -> Features: ...
+    def on_rows(self, rows: Tensor | slice) -> "FeatureMap": ...
+
+    def features(self, positions: Tensor) -> FeatureSet: ...
 
     def gradient(
-        self, positions: Tensor, duals: Tensor, known: Features | None
-    ) -> tuple[Features, Tensor]:
+        self, positions: Tensor, duals: Tensor, known: FeatureSet | None
+    ) -> tuple[FeatureSet, Tensor]:
         """The features, which may be `known` already, and ∇ Σ_i g_i·h_i at each position."""
 
     def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
@@ -57,11 +62,14 @@ class Autograd:
     def width(self) -> int:
         return self.neuron.num_parameters(self.inputs.shape[1], self.out_features)
 
+    def on_rows(self, rows: Tensor | slice) -> "Autograd":
+        return replace(self, inputs=self.inputs[rows])
+
     def features(self, positions: Tensor) -> Features:
         return evaluate(self.neuron, positions, self.inputs, self.out_features, self.scale)
 
     def gradient(
-        self, positions: Tensor, duals: Tensor, known: Features | None
+        self, positions: Tensor, duals: Tensor, known: FeatureSet | None
     ) -> tuple[Features, Tensor]:
         with torch.enable_grad():
             leaf = positions.detach().requires_grad_()
@@ -92,7 +100,9 @@ class ClosedForm:
     def rotate(
         neuron: BuiltIn, inputs: Tensor, basis: Tensor, out_features: int, scale: float
     ) -> "ClosedForm":
-        rotated = (_with_ones(inputs) @ basis.double()).to(inputs.dtype)
+        rotated, precise = inputs.new_empty(len(inputs), basis.shape[1]), basis.double()
+        for part, out in zip(_parts(inputs), rotated.split(_length(inputs)), strict=True):
+            out.copy_(part @ precise)
         tail_width = neuron.num_parameters(inputs.shape[1], out_features) - len(basis)
         return ClosedForm(neuron, rotated, basis.to(inputs.dtype), tail_width, scale)
 
@@ -100,15 +110,18 @@ class ClosedForm:
     def width(self) -> int:
         return self.inputs.shape[1] + self.tail_width
 
+    def on_rows(self, rows: Tensor | slice) -> "ClosedForm":
+        return replace(self, inputs=self.inputs[rows])
+
     def features(self, positions: Tensor) -> Features:
         heads, tails = self._split(positions)
         activations = _tanh_(heads @ self.inputs.T)
         return Features(activations[:, :, None], self.scale * self.neuron.gates(tails))
 
     def gradient(
-        self, positions: Tensor, duals: Tensor, known: Features | None
+        self, positions: Tensor, duals: Tensor, known: FeatureSet | None
     ) -> tuple[Features, Tensor]:
-        features = self.features(positions) if known is None else known
+        features = known if isinstance(known, Features) else self.features(positions)
         by_activations, by_tails = self.neuron.backward(features, duals, self.scale)
         slopes = torch.ops.aten.tanh_backward(by_activations, features.activations[:, :, 0])
         return features, _joined(slopes @ self.inputs, by_tails)
@@ -141,28 +154,32 @@ def _joined(heads: Tensor, tails: Tensor) -> Tensor:
 
 def principal_directions(inputs: Tensor) -> Tensor:
     """The float64 eigenvectors of XᵀX that the rows reach, where X has a column of ones."""
-    design = _with_ones(inputs)
-    used = design.any(0)  # The cost is cubic in the columns, and images have many empty ones.
-    directions = _directions(design[:, used])
+    # The cost is cubic in the columns, and images have many empty ones.
+    used = torch.stack([part.any(0) for part in _parts(inputs)]).any(0)
+    parts = (part[:, used] for part in _parts(inputs))
+    if len(inputs) >= used.sum():
+        directions = _leading_eigenvectors(parts, len(inputs))
+    else:  # Working in the rows' span keeps the cost linear in the number of features.
+        design = torch.cat(list(parts))
+        span = torch.linalg.qr(design.T).Q
+        directions = span @ _leading_eigenvectors([design @ span], len(inputs))
     basis = directions.new_zeros(len(used), directions.shape[1])
     basis[used] = directions
     return basis
 
 
-def _directions(design: Tensor) -> Tensor:
-    rows, columns = design.shape
-    if rows >= columns:
-        return _leading_eigenvectors(design)
-    # Working in the rows' span keeps the cost linear in the number of features.
-    span: Tensor = torch.linalg.qr(design.T).Q
-    return span @ _leading_eigenvectors(design @ span)
-
-
-def _leading_eigenvectors(design: Tensor) -> Tensor:
-    mean_squares, vectors = torch.linalg.eigh(design.T @ design / len(design))
+def _leading_eigenvectors(parts: Iterable[Tensor], rows: int) -> Tensor:
+    products = reduce(torch.add, (part.T @ part for part in parts))
+    mean_squares, vectors = torch.linalg.eigh(products / rows)
     leading: Tensor = vectors[:, mean_squares > UNSEEN]
     return leading
 
 
-def _with_ones(inputs: Tensor) -> Tensor:
-    return torch.nn.functional.pad(inputs.double(), (0, 1), value=1.0)
+def _parts(inputs: Tensor) -> Iterator[Tensor]:
+    """X in float64, some rows at a time."""
+    for part in inputs.split(_length(inputs)):
+        yield torch.nn.functional.pad(part.double(), (0, 1), value=1.0)
+
+
+def _length(inputs: Tensor) -> int:
+    return max(1, ROTATED_AT_ONCE // inputs.shape[1])

@@ -1,12 +1,41 @@
 """The features h_i(θ_m) of all particles on all rows, and the two products taken with them."""
 
+from collections.abc import Iterator
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 SQUARED_AT_ONCE = 512  # Particles. Fewer take less memory, in more operations.
+
+
+class FeatureSet(Protocol):
+    """Features that are held as `Features` holds them, or in chunks, or across processes."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """The tensors with one entry a particle, which must follow their particles."""
+
+    def like(self, parts: Iterator[Tensor]) -> "FeatureSet":
+        """The features that other such tensors stand for."""
+
+    @property
+    def num_rows(self) -> int: ...
+
+    def blocks(self) -> Iterator[tuple[slice, "Features"]]:
+        """This process's features, some rows at a time."""
+
+    def combine(self, coefficients: Tensor) -> Tensor: ...
+
+    def pair(self, duals: Tensor) -> Tensor: ...
+
+    def mean_square(self, weights: Tensor) -> Tensor: ...
+
+    def row(self, index: int) -> Tensor: ...
+
+    def rows(self, indices: Tensor | slice) -> "FeatureSet": ...
+
+    def dense(self) -> Tensor: ...
 
 
 class Features(NamedTuple):
@@ -19,6 +48,16 @@ class Features(NamedTuple):
 
     activations: Tensor
     gates: Tensor
+
+    def like(self, parts: Iterator[Tensor]) -> "Features":
+        return Features(*parts)
+
+    @property
+    def num_rows(self) -> int:
+        return self.activations.shape[1]
+
+    def blocks(self) -> Iterator[tuple[slice, "Features"]]:
+        yield slice(None), self
 
     def combine(self, coefficients: Tensor) -> Tensor:
         """Σ_m c_m·h(θ_m), from `[M]` to `[n, K]`. With weights, these are the predictions."""
@@ -47,5 +86,14 @@ class Features(NamedTuple):
         """h_i(θ_m) for one row i, `[M, K]`."""
         return self.activations[:, index] * self.gates
 
-    def rows(self, indices: Tensor) -> "Features":
+    def rows(self, indices: Tensor | slice) -> "Features":
         return Features(self.activations[:, indices], self.gates)
+
+    def dense(self) -> Tensor:
+        """h, `[M, n, K]`."""
+        return self.activations * self.gates[:, None]
+
+
+def no_features() -> Features:
+    """Stands in for features that have yet to be made."""
+    return Features(torch.empty(0, 0, 0), torch.empty(0, 0))

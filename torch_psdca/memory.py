@@ -1,7 +1,8 @@
-"""Refuses a problem that cannot fit, before anything of its size is allocated."""
+"""Plans a run's memory, and refuses one that cannot fit before anything of its size exists."""
 
 import math
 import os
+from dataclasses import dataclass
 
 import torch
 
@@ -9,18 +10,62 @@ from torch_psdca.model import MeanFieldNet
 from torch_psdca.neurons import BuiltIn
 
 # Arrays at an epoch's peak with MALA, which takes the most. `benchmarks/memory.py` measures them.
-FEATURE_ARRAYS = 7.5  # Of n × M.
+FEATURE_ARRAYS = 7.5  # Of n × M, or of one chunk.
 PARTICLE_ARRAYS = 16  # Of M × p.
-INPUT_BYTES = 32  # For each of n × d: the private copy, and its rotation in float64.
+INPUT_BYTES = 16  # For each of n × d: the private copy, and its rotation.
+DUAL_BYTES = 200  # For each of n × K: the float64 vectors of a Newton step.
+
+CPU_LIMIT = 2**31  # By default. More keep larger problems at full speed.
+GPU_SHARE = 0.5  # Of its memory, by default.
+CPU_CHUNK, GPU_CHUNK = 2**20, 2**26  # Numbers, at most. Fewer stay cached, in more operations.
 
 
-def estimate(model: MeanFieldNet, rows: int) -> int:
-    """The bytes that training takes at its peak, beyond the user's own data."""
-    outputs = 1 if isinstance(model.neuron, BuiltIn) else model.out_features
-    features = FEATURE_ARRAYS * rows * model.num_particles * outputs
-    particles = PARTICLE_ARRAYS * model.particles.numel()
-    inputs = INPUT_BYTES * rows * model.in_features
-    return int(features + particles) * model.particles.element_size() + inputs
+@dataclass(frozen=True)
+class Budget:
+    """For `particles` like the model's, with the user's `memory_limit` in bytes, or None."""
+
+    model: MeanFieldNet
+    particles: int
+    limit: float | None = None
+
+    def estimate(self, rows: int) -> int:
+        """The bytes that training takes at its peak, beyond the user's own data."""
+        return self._fixed(rows) + self._features(self.chunk(rows) or rows * self.particles)
+
+    def chunk(self, rows: int) -> int | None:
+        """The particles × rows in a chunk, or None if all the features can be kept."""
+        device = self.model.particles.device
+        on_cpu = device.type != "cuda"
+        default = min(CPU_LIMIT, capacity(device)) if on_cpu else GPU_SHARE * capacity(device)
+        room = (self.limit or default) - self._fixed(rows)
+        most = CPU_CHUNK if on_cpu else GPU_CHUNK
+        numbers = most if self.limit is None else min(most, int(room // self._features(1)))
+        if self._features(rows * self.particles) <= room or rows * self.particles <= numbers:
+            return None
+        return max(self.particles, numbers)
+
+    def require_room(self, rows: int) -> None:
+        model, device = self.model, self.model.particles.device
+        needed, available = self.estimate(rows), capacity(device)
+        if needed > min(available, self.limit or math.inf):
+            bound = f"{device} has {_size(available)}"
+            if needed <= available:
+                bound = f"memory_limit is {self.limit:,.0f} bytes. Raise that"
+            raise ValueError(
+                f"{rows:,} rows of {model.in_features:,} features with {self.particles:,} "
+                f"particles need about {_size(needed)} of memory even in chunks, but {bound}. "
+                "Lower num_particles or the number of rows to need less"
+            )
+
+    def _fixed(self, rows: int) -> int:
+        model = self.model
+        particles = self.particles * model.particles.shape[1] * model.particles.element_size()
+        by_row = INPUT_BYTES * model.in_features + DUAL_BYTES * model.out_features
+        return PARTICLE_ARRAYS * particles + rows * by_row
+
+    def _features(self, numbers: int) -> int:
+        outputs = 1 if isinstance(self.model.neuron, BuiltIn) else self.model.out_features
+        return int(FEATURE_ARRAYS * numbers * outputs * self.model.particles.element_size())
 
 
 def capacity(device: torch.device) -> float:
@@ -31,12 +76,5 @@ def capacity(device: torch.device) -> float:
     return math.inf
 
 
-def require_room(model: MeanFieldNet, rows: int) -> None:
-    needed, limit = estimate(model, rows), capacity(model.particles.device)
-    if needed > limit:
-        raise ValueError(
-            f"{rows:,} rows of {model.in_features:,} features with {model.num_particles:,} "
-            f"particles need about {needed / 2**30:,.1f} GiB of memory, but "
-            f"{model.particles.device} has {limit / 2**30:,.1f} GiB. Lower num_particles or the "
-            "number of rows: memory grows with their product"
-        )
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.2f} MiB"

@@ -1,12 +1,16 @@
 """The two-layer mean-field network."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
 from torch_psdca.neurons import Neuron, evaluate, resolve_neuron
+
+EVALUATED_AT_ONCE = 2**24  # Particles × rows in `forward`. Fewer take less memory, in more calls.
 
 
 class MeanFieldNet(nn.Module):
@@ -62,8 +66,19 @@ class MeanFieldNet(nn.Module):
                 f"expected inputs of shape [batch, {self.in_features}], got {list(inputs.shape)}"
             )
         rows = inputs.reshape(-1, self.in_features).to(self.particles.dtype)
-        features = evaluate(self.neuron, self.particles, rows, self.out_features, self.scale)
-        return features.combine(self.log_weights.softmax(0)).contiguous()
+        length = max(1, EVALUATED_AT_ONCE // self.num_particles)
+        # A compiled or exported graph must hold for every batch size, so it has no chunks.
+        if torch.compiler.is_compiling() or len(rows) <= length:
+            return self._outputs(rows, self.particles, self.log_weights)
+        # The backward pass makes each chunk's features again, or autograd would keep them all.
+        chunk = partial(checkpoint, self._outputs, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat(
+            [chunk(part, self.particles, self.log_weights) for part in rows.split(length)]
+        )
+
+    def _outputs(self, rows: Tensor, particles: Tensor, log_weights: Tensor) -> Tensor:
+        features = evaluate(self.neuron, particles, rows, self.out_features, self.scale)
+        return features.combine(log_weights.softmax(0)).contiguous()
 
     def extra_repr(self) -> str:
         return (

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_psdca.features import Features
+from torch_psdca.features import FeatureSet
 from torch_psdca.problem import Problem
 from torch_psdca.weights import Weights
 
@@ -24,20 +24,20 @@ def fenchel_gap(problem: Problem, predictions: Tensor, duals: Tensor) -> Tensor:
 
 
 def gap_and_floor(
-    problem: Problem, features: Features, weights: Weights, duals: Tensor
+    problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gap's first term, and mean(ℓ″·Var h)/ESS: up to that much of it is Monte Carlo noise."""
-    predictions = features.combine(weights.values)
-    variances = (features.mean_square(weights.values) - predictions.square()).clamp(min=0)
+    squares, predictions = features.mean_square(weights.values), features.combine(weights.values)
+    variances = (squares - predictions.square()).clamp(min=0)
     curvature = problem.loss.curvature(predictions, problem.targets)
     floor = (curvature * variances).sum(1).mean() / weights.effective_size
     return fenchel_gap(problem, predictions, duals), floor
 
 
-def probe(features: Features) -> Tensor:
+def probe(features: FeatureSet) -> Tensor:
     """A copy of the features on a few rows, `[M, rows·K]`."""
-    stride = math.ceil(features.activations.shape[1] / RENEWAL_ROWS)
-    return (features.activations[:, ::stride] * features.gates[:, None]).flatten(1)
+    stride = math.ceil(features.num_rows / RENEWAL_ROWS)
+    return features.rows(slice(None, None, stride)).dense().flatten(1)
 
 
 def renewal(old: Tensor, new: Tensor, weights: Weights) -> Tensor:
@@ -49,7 +49,7 @@ def renewal(old: Tensor, new: Tensor, weights: Weights) -> Tensor:
 
 
 def dual_rise(
-    problem: Problem, features: Features, weights: Weights, before: Tensor, after: Tensor
+    problem: Problem, features: FeatureSet, weights: Weights, before: Tensor, after: Tensor
 ) -> Tensor:
     """D(after) − D(before), with the integral taken over particles that stand for p[before]."""
     loss, targets = problem.loss, problem.targets

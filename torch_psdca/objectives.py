@@ -4,16 +4,16 @@
 """
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
 
-from torch_psdca import loaders, memory
+from torch_psdca import loaders
 from torch_psdca.arguments import positive
 from torch_psdca.data import as_tensor
 from torch_psdca.entropy import entropy
 from torch_psdca.losses import LossChoice
+from torch_psdca.memory import Budget
 from torch_psdca.methods import build_solver
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.problem import Problem
@@ -64,7 +64,9 @@ def dual(
     lambda1, lambda2 = positive("lambda1", lambda1), positive("lambda2", lambda2)
     with plain_mode(model):
         solver = build_solver(model.num_particles, seed, None, "newton", None, None)
-        run = Run(model, _rows(model, data, loss, sample_weight), solver)
+        run = Run(
+            Budget(model, model.num_particles), _rows(model, data, loss, sample_weight), solver
+        )
         problem = run.problem(lambda1, lambda2)
         values = _checked_duals(problem, run.data, duals, model.out_features)
         generator = stream(run.solver.seed, Purpose.DUAL_VALUE, 0, values.device)
@@ -77,7 +79,7 @@ def dual(
 
 
 def _rows(model: MeanFieldNet, data: loaders.Data, loss: LossChoice, weights: Any) -> TrainingSet:
-    x, y, _ = loaders.read(data, partial(memory.require_room, model))
+    x, y, _ = loaders.read(data, Budget(model, model.num_particles).require_room)
     rows = training_set(x, y, model, loss, weights)
     warn_if_out_of_reach(rows, model)
     return rows

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from torch_psdca import checkpoint as checkpoints
-from torch_psdca import loaders, memory
+from torch_psdca import loaders
 from torch_psdca.arguments import count, non_negative, positive
 from torch_psdca.certificate import Certificate
 from torch_psdca.data import row_indices
 from torch_psdca.duals.base import DualUpdate
 from torch_psdca.losses import LossChoice
+from torch_psdca.memory import Budget
 from torch_psdca.methods import build_solver
 from torch_psdca.model import MeanFieldNet, is_trained
 from torch_psdca.path import Walk
@@ -54,6 +55,8 @@ class PSDCA(torch.optim.Optimizer):
         resample_every: ñ, the coordinate steps in an epoch. n by default.
         particle_schedule: Maps the epoch, from 0, to the number of active particles.
         sample_weight: A weight for each row. The loss is their weighted mean.
+        memory_limit: The bytes that training may take. A larger problem runs in chunks of rows.
+            By default those start at 2 GiB, or at half of a GPU's memory.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class PSDCA(torch.optim.Optimizer):
         resample_every: int | None = None,
         particle_schedule: Callable[[int], float] | None = None,
         sample_weight: Any = None,
+        memory_limit: float | None = None,
     ) -> None:
         model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
         if not isinstance(model, MeanFieldNet):
@@ -82,14 +86,16 @@ class PSDCA(torch.optim.Optimizer):
         lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
         lr = non_negative("lr", lr)
+        limit = None if memory_limit is None else positive("memory_limit", memory_limit)
+        budget = Budget(model, model.num_particles, limit)
         solver = build_solver(
             model.num_particles, seed, sampler, dual_update, resample_every, particle_schedule
         )
         with plain_mode(model):
-            x, y, self._batches = loaders.read(data, partial(memory.require_room, model))
+            x, y, self._batches = loaders.read(data, budget.require_room)
             rows = training_set(x, y, model, loss, sample_weight)
             warn_if_out_of_reach(rows, model)
-            self._run = Run(model, rows, solver)
+            self._run = Run(budget, rows, solver)
         lambda1, lambda2 = with_defaults(model, rows, lambda1, lambda2)
         self._loss = loss
         self._resumed = False

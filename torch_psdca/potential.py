@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.features import Features
+from torch_psdca.features import FeatureSet
 from torch_psdca.problem import Problem
 from torch_psdca.randomness import normal
 
@@ -15,19 +15,30 @@ class Cloud(NamedTuple):
     """Positions `[M, p]` with their features, kept together so that neither goes stale."""
 
     positions: Tensor
-    features: Features
+    features: FeatureSet
 
     def take(self, parents: Tensor) -> "Cloud":
-        features = Features(*(part.index_select(0, parents) for part in self.features))
+        features = self.features.like(part.index_select(0, parents) for part in self.features)
         return Cloud(self.positions.index_select(0, parents), features)
 
+    def follow(self, values: Tensor, parents: Tensor) -> Tensor:
+        """`values`, with an entry for each position, as they stand after `take(parents)`."""
+        return values[parents]
+
+    def norms(self) -> Tensor:
+        """‖θ‖, `[M]`."""
+        norms: Tensor = torch.linalg.vector_norm(self.positions, dim=1)
+        return norms
+
     def joined(self, other: "Cloud") -> "Cloud":
-        features = Features(*map(torch.cat, zip(self.features, other.features, strict=True)))
+        features = self.features.like(
+            map(torch.cat, zip(self.features, other.features, strict=True))
+        )
         return Cloud(torch.cat([self.positions, other.positions]), features)
 
     def every(self, stride: int, first: int) -> "Cloud":
         """A view of every `stride`-th particle."""
-        features = Features(*(part[first::stride] for part in self.features))
+        features = self.features.like(part[first::stride] for part in self.features)
         return Cloud(self.positions[first::stride], features)
 
     def updated(self, accepted: Tensor, proposal: "Cloud", out: "Cloud | None" = None) -> "Cloud":
@@ -39,7 +50,7 @@ class Cloud(NamedTuple):
         return out
 
     def blank(self) -> "Cloud":
-        features = Features(*(torch.empty_like(part) for part in self.features))
+        features = self.features.like(torch.empty_like(part) for part in self.features)
         return Cloud(torch.empty_like(self.positions), features)
 
 
@@ -51,7 +62,7 @@ class Potential:
     """
 
     def __init__(self, problem: Problem, duals: Tensor) -> None:
-        self.feature_map = problem.feature_map
+        self.problem, self.feature_map = problem, problem.feature_map
         self.scaled_duals = (problem.coupling * duals).to(self.feature_map.inputs.dtype)
         self.prior_std = problem.prior_std
         self.work = 0.0
@@ -64,7 +75,8 @@ class Potential:
         """Exact draws from p[0], on which the neuron's bounds are checked."""
         draws = normal((count, self.feature_map.width), self.feature_map.inputs, generator)
         cloud = self.cloud(draws.mul_(self.prior_std))
-        low, high = (float(bound) for bound in cloud.features.activations.aminmax())
+        bounds = [torch.stack(block.activations.aminmax()) for _, block in cloud.features.blocks()]
+        low, high = (float(bound) for bound in torch.cat(bounds).aminmax())
         if math.isnan(high):
             raise RuntimeError("the neuron returned NaN for particles drawn from the prior")
         if max(-low, high) > 1 + 1e-6:
@@ -80,11 +92,11 @@ class Potential:
 
     def energy(self, cloud: Cloud) -> Tensor:
         """U, `[M]`."""
-        norms = torch.linalg.vector_norm(cloud.positions, dim=1)
+        norms = cloud.norms()
         return self.data_energy(cloud).addcmul_(norms, norms, value=0.5 / self.prior_std**2)
 
     def data_gradient(
-        self, positions: Tensor, known: Features | None = None
+        self, positions: Tensor, known: FeatureSet | None = None
     ) -> tuple[Cloud, Tensor]:
         """The cloud at `positions`, whose features may be `known`, and ∇Φ, `[M, p]`."""
         reused = known is not None and self.feature_map.reuses_features
@@ -92,7 +104,7 @@ class Potential:
         features, gradient = self.feature_map.gradient(positions, self.scaled_duals, known)
         return Cloud(positions, features), gradient
 
-    def gradient(self, positions: Tensor, known: Features | None = None) -> tuple[Cloud, Tensor]:
+    def gradient(self, positions: Tensor, known: FeatureSet | None = None) -> tuple[Cloud, Tensor]:
         """As `data_gradient`, but ∇U."""
         cloud, gradient = self.data_gradient(positions, known)
         return cloud, gradient.add(positions, alpha=self.prior_std**-2)

@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torch_psdca import memory, monitor
+from torch_psdca import monitor
 from torch_psdca.certificate import Certificate, certify
+from torch_psdca.chunks import Chunked
 from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap, principal_directions
 from torch_psdca.features import Features
+from torch_psdca.memory import Budget
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.neurons import BuiltIn
 from torch_psdca.potential import Cloud, Potential
@@ -52,9 +54,9 @@ class Run:
         idle_steps: The steps left in a DataLoader's present pass.
     """
 
-    def __init__(self, model: MeanFieldNet, data: TrainingSet, solver: Solver) -> None:
-        self.model, self.data, self.loss, self.solver = model, data, data.loss, solver
-        duals = data.targets.new_zeros(len(data.inputs), model.out_features)
+    def __init__(self, budget: Budget, data: TrainingSet, solver: Solver) -> None:
+        self.model, self.budget, self.data, self.solver = budget.model, budget, data, solver
+        duals = data.targets.new_zeros(len(data.inputs), self.model.out_features)
         self.restore(State.initial(duals, solver.sampler.step_size), None, solver.seed, 0)
 
     def restore(self, state: State, basis: Tensor | None, seed: int, idle_steps: int) -> None:
@@ -69,18 +71,26 @@ class Run:
         like = self.model.particles
         if self._bound is None or not _alike(self._bound[0].inputs, like):
             require_full_precision(self.model)
-            memory.require_room(self.model, len(self.data.inputs))
-            feature_map = self._feature_map(self.data.inputs.to(like))
+            self.budget.require_room(len(self.data.inputs))
+            whole = self._feature_map(self.data.inputs.to(like))
+            chunk = self.budget.chunk(len(self.data.inputs))
+            feature_map = whole if chunk is None else Chunked(whole, chunk)
             # Rounded as the inputs are, so float64 data gives what its float32 form gives.
             targets = self.data.targets.to(like).double()
             self.state, self._bound = self.placed(self.state, feature_map), (feature_map, targets)
-        return Problem(*self._bound, self.loss, lambda1, lambda2)
+        return Problem(*self._bound, self.data.loss, lambda1, lambda2)
 
     def placed(self, state: State, feature_map: FeatureMap) -> State:
         like = feature_map.inputs
-        positions = state.cloud.positions.to(like)
-        features = Features(*(part.to(like) for part in state.cloud.features))
-        if state.epoch and positions.dtype != state.cloud.positions.dtype:
+        positions, features = state.cloud.positions.to(like), state.cloud.features
+        held = isinstance(features, Features) and features.num_rows > 0
+        if (
+            held
+            and state.cloud.positions.dtype == like.dtype
+            and not isinstance(feature_map, Chunked)
+        ):
+            features = features.like(part.to(like) for part in features)
+        elif state.epoch:
             features = feature_map.features(positions)
         return replace(
             state,
@@ -129,7 +139,7 @@ class Run:
             epoch=state.epoch,
             duality_gap=state.reading.gap,
             gap_floor=state.reading.floor,
-            loss=float(self.loss.value(predictions, problem.targets).mean()),
+            loss=float(problem.loss.value(predictions, problem.targets).mean()),
             dual_rise=state.rise,
             effective_sample_size=float(state.weights.effective_size),
             active_particles=self.state.active,
@@ -167,7 +177,7 @@ class Run:
         reading = self.state.reading._replace(gap=float(gap), floor=float(floor))
         return replace(self.state, cloud=cloud, weights=weights, reading=reading)
 
-    def _feature_map(self, inputs: Tensor) -> FeatureMap:
+    def _feature_map(self, inputs: Tensor) -> Autograd | ClosedForm:
         model = self.model
         if not (isinstance(model.neuron, BuiltIn) and isinstance(self.solver.sampler, Momentum)):
             return Autograd(model.neuron, inputs, model.out_features, model.scale)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torch_psdca.descent import Descent
-from torch_psdca.features import Features
+from torch_psdca.features import no_features
 from torch_psdca.plateau import Plateau
 from torch_psdca.potential import Cloud
 from torch_psdca.weights import Weights
@@ -62,8 +62,7 @@ class State:
 
     @staticmethod
     def initial(duals: Tensor, step_size: float) -> "State":
-        features = Features(duals.new_empty(0, 0, 0), duals.new_empty(0, 0))
-        cloud = Cloud(duals.new_empty(0, 0), features)
+        cloud = Cloud(duals.new_empty(0, 0), no_features())
         return State(cloud, Weights(duals.new_empty(0)), duals, step_size)
 
     @property

@@ -81,7 +81,7 @@ def test_a_fit_reaches_the_optimum_and_its_certificate_covers_it(name, update):
 
 
 def test_a_loss_that_is_flat_on_every_row_converges():
-    model, optimizer = build((X, SIDES.y), width=1, loss=nn.HuberLoss(delta=1e-3))
+    _, optimizer = build((X, SIDES.y), width=1, loss=nn.HuberLoss(delta=1e-3))
     assert optimizer.fit(progress=False, max_epochs=60).converged
     torch.testing.assert_close(optimizer.duals, -1e-3 * SIDES.y)
 

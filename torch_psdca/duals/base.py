@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from torch_psdca.features import Features
+from torch_psdca.features import FeatureSet
 from torch_psdca.problem import Problem
 from torch_psdca.weights import Weights
 
@@ -31,7 +31,7 @@ class DualUpdate(Protocol):
     def reweight(
         self,
         problem: Problem,
-        features: Features,
+        features: FeatureSet,
         weights: Weights,
         duals: Tensor,
         rows: Tensor | None,
@@ -39,6 +39,6 @@ class DualUpdate(Protocol):
     ) -> Reweighted: ...
 
     def finish(
-        self, problem: Problem, features: Features, weights: Weights, duals: Tensor, lr: float
+        self, problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor, lr: float
     ) -> Reweighted:
         """The re-weighting that ends a fit."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_psdca.arguments import count
 from torch_psdca.duals.base import Reweighted
-from torch_psdca.features import Features
+from torch_psdca.features import FeatureSet
 from torch_psdca.losses import Loss
 from torch_psdca.losses.hessian import is_coupled, softmax_weights
 from torch_psdca.problem import Problem
@@ -41,7 +41,7 @@ class Coordinate:
     def reweight(
         self,
         problem: Problem,
-        features: Features,
+        features: FeatureSet,
         weights: Weights,
         duals: Tensor,
         rows: Tensor | None,
@@ -60,7 +60,7 @@ class Coordinate:
         return Reweighted(duals, Weights(log_weights.log_softmax(0)), 1.0)
 
     def finish(
-        self, problem: Problem, features: Features, weights: Weights, duals: Tensor, lr: float
+        self, problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor, lr: float
     ) -> Reweighted:
         """The paper returns an iterate as it is."""
         return Reweighted(duals, weights, 1.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_psdca.duals.base import Reweighted
 from torch_psdca.duals.newton_system import NewtonSystem
-from torch_psdca.features import Features
+from torch_psdca.features import FeatureSet
 from torch_psdca.problem import Problem
 from torch_psdca.weights import Weights
 
@@ -41,7 +41,7 @@ class Newton:
     def reweight(
         self,
         problem: Problem,
-        features: Features,
+        features: FeatureSet,
         weights: Weights,
         duals: Tensor,
         rows: Tensor | None,
@@ -57,7 +57,7 @@ class Newton:
         return result._replace(duals=duals.index_copy(0, rows, result.duals))
 
     def finish(
-        self, problem: Problem, features: Features, weights: Weights, duals: Tensor, lr: float
+        self, problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor, lr: float
     ) -> Reweighted:
         """Solve to convergence, undamped, so that the weights cancel the Monte Carlo noise.
 
@@ -95,7 +95,7 @@ class _Block:
     """Rows that are updated together, leaving an effective sample size of at least `least`."""
 
     problem: Problem
-    features: Features
+    features: FeatureSet
     targets: Tensor
     least: Tensor
     lr: float

@@ -6,7 +6,7 @@ from itertools import islice
 from torch import Tensor
 
 from torch_psdca.duals.conjugate_gradients import conjugate_gradients
-from torch_psdca.features import Features
+from torch_psdca.features import FeatureSet
 from torch_psdca.losses import hessian
 from torch_psdca.problem import Problem
 from torch_psdca.weights import Weights
@@ -22,7 +22,7 @@ class NewtonSystem:
     def __init__(
         self,
         problem: Problem,
-        features: Features,
+        features: FeatureSet,
         weights: Weights,
         targets: Tensor,
         damping: float,

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from torch_psdca import thinning
 from torch_psdca.potential import Cloud, Potential
 from torch_psdca.randomness import normal, uniform
 from torch_psdca.samplers.base import Moved, metropolis
@@ -47,19 +48,25 @@ class Momentum:
     ) -> Moved:
         # Every `groups`-th particle is a fair sample, so the first group's curvature serves all.
         groups, moved, rates = _groups(cloud), cloud if overwrite else cloud.blank(), []
+        guide = thinning.guide(potential, cloud.features, generator)
         for first in range(groups):
             start = cloud.every(groups, first)
-            _, gradient = potential.data_gradient(*start)
+            if guide is potential:
+                start, gradient = potential.data_gradient(*start)
+            else:
+                _, gradient = guide.data_gradient(start.positions)
             if first == 0:
                 variance = potential.prior_std**2
                 curvature = start.positions.add(gradient, alpha=variance).square_().mean(0)
                 curvature = (curvature / variance).clamp_(min=1)
                 angles = (step_size / curvature).sqrt_().clamp_(max=MAX_ANGLE)
-            proposal, log_ratio = _trajectory(potential, start, gradient, angles, generator)
+            proposal, log_ratio = _trajectory(potential, guide, start, gradient, angles, generator)
             accepted, rate = metropolis(log_ratio, generator)
             start.updated(accepted, proposal, out=moved.every(groups, first))
             rates.append(rate)
             del proposal, gradient  # Or two groups' working arrays would be alive at once.
+        if guide is not potential:
+            potential.work += guide.work * guide.problem.rows / potential.problem.rows
         if cloud.positions.shape[1] <= JUMP_WIDTH:
             moved = jump(potential, moved, generator)
         return Moved(moved, torch.stack(rates).mean())
@@ -73,14 +80,22 @@ def _groups(cloud: Cloud) -> int:
     """A CPU moves a large cloud in parts, so that the working arrays are small and stay cached."""
     if cloud.positions.device.type != "cpu":
         return 1
-    numbers = cloud.positions.numel() + cloud.features.activations.numel()
+    numbers = cloud.positions.numel() + sum(part.numel() for part in cloud.features)
     return max(1, min(numbers // GROUP_NUMBERS, len(cloud.positions) // GROUP_PARTICLES))
 
 
 def _trajectory(
-    potential: Potential, start: Cloud, gradient: Tensor, angles: Tensor, generator: torch.Generator
+    potential: Potential,
+    guide: Potential,
+    start: Cloud,
+    gradient: Tensor,
+    angles: Tensor,
+    generator: torch.Generator,
 ) -> tuple[Cloud, Tensor]:
-    """The proposal, and the fall of U + ‖v‖²/2 on the way. Velocities are in θ's units, σ·v."""
+    """The proposal, and the fall of U + ‖v‖²/2 on the way. Velocities are in θ's units, σ·v.
+
+    The gradients are `guide`'s, and U is `potential`'s.
+    """
     std, positions = potential.prior_std, start.positions
     angles = angles * (1 - JITTER * uniform((len(positions), 1), positions, generator))
     cos, sin = angles.cos(), angles.sin()
@@ -96,6 +111,8 @@ def _trajectory(
         turned = (cos * positions).addcmul_(sin, velocity)
         velocity.mul_(cos).addcmul_(sin, positions, value=-1)
         positions = turned
-        proposal, gradient = potential.data_gradient(positions)
+        proposal, gradient = guide.data_gradient(positions)
+    if guide is not potential:
+        proposal = potential.cloud(positions)
     velocity.addcmul_(angles, gradient, value=-(std**2) / 2)
     return proposal, before - total_energy(proposal)

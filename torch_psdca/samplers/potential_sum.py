@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_psdca.chunks import unchunked
 from torch_psdca.feature_maps import Autograd
 from torch_psdca.neurons import BuiltIn
 from torch_psdca.potential import Potential
@@ -16,7 +17,7 @@ class PotentialSum:
     """Row i's own term is g_i·h_i(θ)/(nλ2). Work counts in proportion to the rows touched."""
 
     def __init__(self, potential: Potential) -> None:
-        feature_map = potential.feature_map
+        feature_map = unchunked(potential.feature_map)
         assert isinstance(feature_map, Autograd), "explicit samplers keep the user's coordinates"
         self._potential, self.size = potential, len(feature_map.inputs)
         neuron, inputs = feature_map.neuron, feature_map.inputs
