@@ -1,5 +1,6 @@
 """Builders and comparisons that the tests share."""
 
+import struct
 import warnings
 from pathlib import Path
 
@@ -95,3 +96,17 @@ def events(folder):
     """Everything in the event files, repeated steps included."""
     everything = {"scalars": 0, "histograms": 0}
     return EventAccumulator(str(folder), everything, purge_orphaned_data=False).Reload()
+
+
+def write_digits(folder):
+    """Random images in MNIST's files."""
+    raw = folder / "MNIST/raw"
+    raw.mkdir(parents=True)
+    images = torch.randint(256, (400, 28, 28), generator=seeded(), dtype=torch.uint8)
+    labels = (torch.arange(400) % 10).byte()
+    for name in ("train", "t10k"):
+        header = struct.pack(">4i", 2051, 400, 28, 28)
+        (raw / f"{name}-images-idx3-ubyte").write_bytes(header + images.numpy().tobytes())
+        header = struct.pack(">2i", 2049, 400)
+        (raw / f"{name}-labels-idx1-ubyte").write_bytes(header + labels.numpy().tobytes())
+    return images

@@ -1,6 +1,5 @@
 import re
 import shlex
-import struct
 import sys
 from functools import cache
 from pathlib import Path
@@ -9,7 +8,7 @@ import mlxtend.data
 import pytest
 import torch
 
-from tests.support import events, seeded
+from tests.support import events, write_digits
 from torch_psdca import MeanFieldNet, digits
 from torch_psdca.diagnostics import kernel_alignment
 from torch_psdca.mnist import main
@@ -58,15 +57,7 @@ def test_the_sample_keeps_test_images_out_of_training():
 
 
 def test_the_full_set_is_read_in_file_order(tmp_path, capsys):
-    raw = tmp_path / "MNIST/raw"
-    raw.mkdir(parents=True)
-    images = torch.randint(256, (400, 28, 28), generator=seeded(), dtype=torch.uint8)
-    labels = (torch.arange(400) % 10).byte()
-    for name in ("train", "t10k"):
-        header = struct.pack(">4i", 2051, 400, 28, 28)
-        (raw / f"{name}-images-idx3-ubyte").write_bytes(header + images.numpy().tobytes())
-        header = struct.pack(">2i", 2049, 400)
-        (raw / f"{name}-labels-idx1-ubyte").write_bytes(header + labels.numpy().tobytes())
+    images = write_digits(tmp_path)
     train, _ = digits.from_torchvision(tmp_path, (4, 2), 3)
     assert train.y.tolist() == [-1, 1, -1]
     torch.testing.assert_close(train.x, (images[[2, 4, 12]].flatten(1) / 255 - 0.1307) / 0.3081)

@@ -35,11 +35,11 @@ def store(run: Run) -> Stored:
     """A copy of the run, to go under KEY in the optimizer's `state_dict`."""
     return {
         "version": VERSION,
-        "identity": _identity(run),
+        "identity": identity(run),
         "seed": run.solver.seed,
         "idle_steps": run.idle_steps,
         "basis": None if run.basis is None else run.basis.clone(),
-        "state": _store_state(run.state),
+        "state": _store_state(run.whole(run.state)),
     }
 
 
@@ -58,7 +58,7 @@ def check(run: Run, state_dict: Stored) -> None:
         "the data's values or their order, or the weights in the loss"
         if name == "data"
         else f"{name} ({saved[name]} in the checkpoint, {value} here)"
-        for name, value in _identity(run).items()
+        for name, value in identity(run).items()
         if saved[name] != value
     ]
     if differences:
@@ -120,7 +120,7 @@ def read_file(path: Path, run: Run) -> tuple[Stored, Stored, Progress]:
     return model, optimizer, Progress(fit["epochs"], marks, fit["finished"])
 
 
-def _identity(run: Run) -> Stored:
+def identity(run: Run) -> Stored:
     model = run.model
     return {
         "rows": len(run.data.inputs),

@@ -4,6 +4,7 @@ A glance searches among the run's own particles, which is cheap and finds a star
 adds scouts annealed from the prior, which can find a mode that has no particles at all.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,6 +28,8 @@ ASTRAY = 10  # Margins. Fewer start over where a few rescues would have been qui
 OUTGROWN = 10  # Times the fewest particles so far. Under 9 also starts over after the usual ramp.
 OVERDUE = 100  # Epochs between looks in a run that never levels off.
 
+Search = Callable[[Problem, State, float, int], State]
+
 
 @dataclass(frozen=True)
 class Lookout:
@@ -34,8 +37,9 @@ class Lookout:
 
     num_particles: int
 
-    def before_epoch(self, problem: Problem, state: State, lr: float, seed: int) -> State:
-        return state
+    def due(self, problem: Problem, state: State) -> Search | None:
+        """The search to make before the next epoch."""
+        return None
 
     def look(self, problem: Problem, state: State, lr: float, seed: int) -> State:
         scouts = _scouts(problem, state, seed, Purpose.LOOK)
@@ -66,16 +70,18 @@ class Lookout:
 class Rescuer(Lookout):
     """Searches whenever the run has little left to gain, and acts on what it finds."""
 
-    def before_epoch(self, problem: Problem, state: State, lr: float, seed: int) -> State:
+    def due(self, problem: Problem, state: State) -> Search | None:
         if state.clear or state.lambdas != problem.lambdas:
-            return state
+            return None
         if state.plateau.level or state.epoch % OVERDUE == 0:
-            return self.look(problem, state, lr, seed)
+            return self.look
         # With all particles active a look is soon due, so only a rescue needs a glance after it.
         if state.calm_epochs == CALM_EPOCHS and (state.lost or state.active < self.num_particles):
-            scouts = _scouts(problem, state, seed, Purpose.GLANCE)
-            return self._search(scouts, state, state.cloud, lr)
-        return state
+            return self.glance
+        return None
+
+    def glance(self, problem: Problem, state: State, lr: float, seed: int) -> State:
+        return self._search(_scouts(problem, state, seed, Purpose.GLANCE), state, state.cloud, lr)
 
     def _respond(self, scouts: Scouts, state: State, finding: modes.Finding, lr: float) -> State:
         # A run that is far off, or was shaped by very few particles, has lost many modes. Rescuing

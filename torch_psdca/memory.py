@@ -22,11 +22,15 @@ CPU_CHUNK, GPU_CHUNK = 2**20, 2**26  # Numbers, at most. Fewer stay cached, in m
 
 @dataclass(frozen=True)
 class Budget:
-    """For `particles` like the model's, with the user's `memory_limit` in bytes, or None."""
+    """For `particles` like the model's, with the user's `memory_limit` in bytes, or None.
+
+    `table` is whether the sampler stores a gradient for each row and particle, as SAGALD does.
+    """
 
     model: MeanFieldNet
     particles: int
     limit: float | None = None
+    table: bool = False
 
     def estimate(self, rows: int) -> int:
         """The bytes that training takes at its peak, beyond the user's own data."""
@@ -55,13 +59,16 @@ class Budget:
                 f"{rows:,} rows of {model.in_features:,} features with {self.particles:,} "
                 f"particles need about {_size(needed)} of memory even in chunks, but {bound}. "
                 "Lower num_particles or the number of rows to need less"
+                + (", or use SVRGLD in place of SAGALD and its table" if self.table else "")
             )
 
     def _fixed(self, rows: int) -> int:
         model = self.model
-        particles = self.particles * model.particles.shape[1] * model.particles.element_size()
+        width, size = model.particles.shape[1], self.particles * model.particles.element_size()
         by_row = INPUT_BYTES * model.in_features + DUAL_BYTES * model.out_features
-        return PARTICLE_ARRAYS * particles + rows * by_row
+        if self.table:
+            by_row += size * (width - model.in_features * isinstance(model.neuron, BuiltIn))
+        return PARTICLE_ARRAYS * width * size + rows * by_row
 
     def _features(self, numbers: int) -> int:
         outputs = 1 if isinstance(self.model.neuron, BuiltIn) else self.model.out_features

@@ -5,6 +5,7 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 from datetime import datetime
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from torch_psdca import PSDCA, MeanFieldNet, digits
 from torch_psdca.arguments import count
 from torch_psdca.feature_log import FeatureLog
+from torch_psdca.launch import Place, joined
 from torch_psdca.samplers import ULA
 
 __all__: list[str] = []
@@ -100,11 +102,12 @@ def _accuracy(model: MeanFieldNet, split: digits.Split) -> float:
     return float((outputs * split.y > 0).double().mean())
 
 
-def _train(args: argparse.Namespace) -> None:
-    _check(args)
-    train, test = _load(args)
+def _train(args: argparse.Namespace, place: Place) -> None:
+    with place.leader_first():  # It may have to download the images.
+        train, test = _load(args)
     start = time.perf_counter()
-    model = MeanFieldNet(train.x.shape[1], num_particles=args.particles, device=args.device)
+    particles = place.share(args.particles)
+    model = MeanFieldNet(train.x.shape[1], num_particles=particles, device=place.device)
     paper = args.algorithm == "paper"
     optimizer = PSDCA(
         model,
@@ -115,23 +118,26 @@ def _train(args: argparse.Namespace) -> None:
         seed=args.seed,
         sampler=ULA(args.step_size, args.steps) if paper else None,
         dual_update="coordinate" if paper else "newton",
+        process_group=place.group,
     )
     name = f"mnist-{args.digits[0]}v{args.digits[1]}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
     out = args.out or Path("runs", name)
-    with FeatureLog(out, model, {"train": train, "test": test}) as writer:
-        writer.add_custom_scalars(GAP_CHART)
+    splits = {"train": train, "test": test}
+    with FeatureLog(out, model, splits) if place.leads else nullcontext() as writer:
+        if writer is not None:
+            writer.add_custom_scalars(GAP_CHART)
         try:
             result = optimizer.fit(
                 max_epochs=args.max_epochs, writer=writer, checkpoint=out / "checkpoint.pt"
             )
-            torch.save(
-                {k: value.cpu() for k, value in model.state_dict().items()}, out / "model.pt"
-            )
+            model = optimizer.gather()
+            if place.leads:
+                torch.save({k: v.cpu() for k, v in model.state_dict().items()}, out / "model.pt")
             trained = time.perf_counter()
             certificate = optimizer.certify()
         except KeyboardInterrupt:
             sys.exit(f"Interrupted. To go on, add: --out {shlex.quote(str(out))} --resume")
-        if result.history:  # A run that had ended before is logged already.
+        if writer is not None and result.history:  # A run that had ended before is logged already.
             writer.add_features(result.history[-1].epoch)
             for tag, value in certificate._asdict().items():
                 writer.add_scalar(f"certificate/{tag}", value, result.history[-1].epoch)
@@ -154,7 +160,10 @@ def _train(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     try:
-        _train(parser.parse_args(argv))
+        args = parser.parse_args(argv)
+        _check(args)
+        with joined(args.device) as place, nullcontext() if place.leads else redirect_stdout(None):
+            _train(args, place)
     except (ValueError, RuntimeError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -1,5 +1,6 @@
 """The two-layer mean-field network."""
 
+import copy
 import math
 from functools import partial
 
@@ -93,3 +94,11 @@ def is_trained(model: MeanFieldNet) -> bool:
     if initial.is_meta or model.log_weights.any():
         return True
     return not torch.allclose(model.particles[0].to(initial), initial)
+
+
+def with_particles(model: MeanFieldNet, particles: Tensor, log_weights: Tensor) -> MeanFieldNet:
+    """A copy of the model that holds these in place of its own."""
+    replaced = {id(model.particles): nn.Parameter(particles), id(model.log_weights): log_weights}
+    result = copy.deepcopy(model, replaced)
+    result.num_particles = len(particles)
+    return result

@@ -27,7 +27,10 @@ from torch_psdca.record import FitResult, PathResult, Record
 from torch_psdca.regularisation import with_defaults
 from torch_psdca.reporting import Logbook, progress_bar
 from torch_psdca.run import Run, plain_mode, require_full_precision
+from torch_psdca.samplers import SAGALD
 from torch_psdca.samplers.base import Sampler
+from torch_psdca.sharding.ranks import Ranks
+from torch_psdca.sharding.run import ShardedRun
 from torch_psdca.training import ENDINGS, Fit, Progress
 from torch_psdca.training_set import training_set, warn_if_out_of_reach
 
@@ -57,6 +60,8 @@ class PSDCA(torch.optim.Optimizer):
         sample_weight: A weight for each row. The loss is their weighted mean.
         memory_limit: The bytes that training may take. A larger problem runs in chunks of rows.
             By default those start at 2 GiB, or at half of a GPU's memory.
+        process_group: Shards the particles over its ranks. Each holds all the data, and a model
+            with its share of the particles. See `docs/distributed.md`.
     """
 
     def __init__(
@@ -75,6 +80,7 @@ class PSDCA(torch.optim.Optimizer):
         particle_schedule: Callable[[int], float] | None = None,
         sample_weight: Any = None,
         memory_limit: float | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
         if not isinstance(model, MeanFieldNet):
@@ -87,15 +93,18 @@ class PSDCA(torch.optim.Optimizer):
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
         lr = non_negative("lr", lr)
         limit = None if memory_limit is None else positive("memory_limit", memory_limit)
-        budget = Budget(model, model.num_particles, limit)
+        ranks = None if process_group is None else Ranks(process_group, model.num_particles)
+        particles = model.num_particles if ranks is None else ranks.total
+        budget = Budget(model, particles, limit, table=isinstance(sampler, SAGALD))
         solver = build_solver(
-            model.num_particles, seed, sampler, dual_update, resample_every, particle_schedule
+            particles, seed, sampler, dual_update, resample_every, particle_schedule
         )
         with plain_mode(model):
             x, y, self._batches = loaders.read(data, budget.require_room)
             rows = training_set(x, y, model, loss, sample_weight)
             warn_if_out_of_reach(rows, model)
-            self._run = Run(budget, rows, solver)
+            parts = budget, rows, solver
+            self._run = Run(*parts) if ranks is None else ShardedRun(*parts, ranks)
         lambda1, lambda2 = with_defaults(model, rows, lambda1, lambda2)
         self._loss = loss
         self._resumed = False
@@ -130,6 +139,7 @@ class PSDCA(torch.optim.Optimizer):
             with torch.enable_grad():
                 value = closure()
         run.require_own_weights()
+        self._require_same(indices=rows, batches=self._batches)
         with plain_mode(run.model):
             problem, lr = self._problem(), self._lr()
             if rows is None and run.idle_steps:
@@ -171,20 +181,24 @@ class PSDCA(torch.optim.Optimizer):
             raise ValueError(f"iterate must be one of {list(ENDINGS)}, got {iterate!r}")
         path = None if checkpoint is None else Path(checkpoint)
         run = self._run
+        self._require_same(max_epochs=max_epochs, tol=tol, iterate=iterate, checkpoint=bool(path))
+        writer = writer if run.leads else None
 
         def save(done: Progress) -> None:
             if path is not None:
                 if writer is not None:
                     writer.flush()  # The log may lack only the epoch that is being saved.
-                checkpoints.write_file(path, run.model.state_dict(), self.state_dict(), done)
+                done = replace(done, marks=tuple(map(run.whole, done.marks)))
+                states = run.whole_model().state_dict(), self.state_dict()
+                run.lead(partial(checkpoints.write_file, path, *states, done))
 
         with plain_mode(run.model):
-            done = self._resume(path) if path is not None and path.exists() else Progress()
+            done = self._resume(path) if path is not None and run.lead(path.exists) else Progress()
             fit = Fit(run, self._problem(), self._lr(), max_epochs, tol, ENDINGS[iterate])
             self._warn_if_restarting()
             if done.epochs and writer is not None:
                 self.log(writer)
-            with progress_bar(progress) as show:
+            with progress_bar(progress and run.leads) as show:
                 observers = [show]
                 if writer is not None:
                     observers.append(partial(self._write, writer))
@@ -215,12 +229,13 @@ class PSDCA(torch.optim.Optimizer):
             progress: Whether to show a progress bar.
         """
         run = self._run
+        self._require_same(factors=None if factors is None else (factors := list(factors)))
         with plain_mode(run.model):
             x, y, _ = loaders.read(validation, lambda rows: None)
             held_out = training_set(x, y, run.model, self._loss, validation_weight)
             walk = Walk(run, self._problem(), self._lr(), held_out, factors)
             self._warn_if_restarting()
-            with progress_bar(progress) as show:
+            with progress_bar(progress and run.leads) as show:
                 result = walk.follow(show)
         self.param_groups[0].update(lambda1=result.best.lambda1, lambda2=result.best.lambda2)
         return result
@@ -240,7 +255,13 @@ class PSDCA(torch.optim.Optimizer):
 
     def log(self, writer: "SummaryWriter") -> None:
         """Write the current values to TensorBoard, with the epoch as the step, once an epoch."""
-        self._write(writer, self._record())
+        if self._run.leads:
+            self._write(writer, self._record())
+
+    def gather(self) -> MeanFieldNet:
+        """A new model with the particles of all ranks. Every rank must call it, and gets one."""
+        with plain_mode(self._run.model):
+            return self._run.whole_model()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -269,6 +290,8 @@ class PSDCA(torch.optim.Optimizer):
         self._run.idle_steps = min(self._run.idle_steps, self._batches - 1)
         super().load_state_dict({"state": {}, "param_groups": [group]})
         self._resumed, self._logbook = self._run.state.epoch > 0, None
+        with plain_mode(self._run.model):
+            self._run.show_loaded(self._problem)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_run", "_loss", "_batches", "_resumed")}
@@ -277,6 +300,9 @@ class PSDCA(torch.optim.Optimizer):
     def _problem(self) -> Problem:
         settings = _checked(self.param_groups[0])
         return self._run.problem(settings["lambda1"], settings["lambda2"])
+
+    def _require_same(self, **values: Any) -> None:
+        self._run.require_same(_checked(self.param_groups[0]) | values)
 
     def _lr(self) -> float:
         return float(self.param_groups[0]["lr"])
@@ -294,7 +320,7 @@ class PSDCA(torch.optim.Optimizer):
 
     def _resume(self, path: Path) -> Progress:
         run = self._run
-        model, optimizer, done = checkpoints.read_file(path, run)
+        model, optimizer, done = run.lead(partial(checkpoints.read_file, path, run))
         if checkpoints.epoch(optimizer) <= run.state.epoch:
             return Progress()
         for name in ("lambda1", "lambda2"):
@@ -306,7 +332,8 @@ class PSDCA(torch.optim.Optimizer):
                     "param_groups"
                 )
         self.load_state_dict(optimizer)
-        run.model.load_state_dict(model)
+        if not isinstance(run, ShardedRun):
+            run.model.load_state_dict(model)
         feature_map = self._problem().feature_map
         return replace(done, marks=tuple(run.placed(mark, feature_map) for mark in done.marks))
 

@@ -7,6 +7,7 @@ and the particles of one point already stand for the next point's first p[g].
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from torch_psdca.arguments import positive
 from torch_psdca.plateau import at_floor
@@ -49,7 +50,7 @@ class Walk:
             lambda1, lambda2 = (factor * value for value in self._problem.lambdas)
             problem, work = replace(self._problem, lambda1=lambda1, lambda2=lambda2), run.state.work
             self._settle(problem, observe)
-            score = self._held_out.mean_loss(run.model)
+            score = run.lead(partial(self._held_out.mean_loss, run.whole_model()))
             points.append(PathPoint(lambda1, lambda2, score, run.state.work - work))
             if score <= points[best].validation_loss:
                 best, kept = index, (problem, run.state)

@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     CERTIFICATE = 6
     DUAL_VALUE = 7
     CHAINS = 8
+    RANK = 9
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -38,6 +39,11 @@ def resolve_seed(seed: int | None) -> int:
 def stream(seed: int, purpose: Purpose, epoch: int, device: torch.device) -> torch.Generator:
     sequence = np.random.SeedSequence(seed, spawn_key=(purpose, epoch))
     return torch.Generator(device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
+
+
+def branch(generator: torch.Generator, index: int) -> torch.Generator:
+    """One of many independent streams that hang off `generator`, which it leaves as it is."""
+    return stream(generator.initial_seed(), Purpose.RANK, index, generator.device)
 
 
 def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,8 +1,9 @@
 """Keeps a solver's state, the training set and the user's model in step with one another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch_psdca.chunks import Chunked
 from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap, principal_directions
 from torch_psdca.features import Features
 from torch_psdca.memory import Budget
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.model import MeanFieldNet, with_particles
 from torch_psdca.neurons import BuiltIn
 from torch_psdca.potential import Cloud, Potential
 from torch_psdca.problem import Problem
@@ -27,6 +28,8 @@ from torch_psdca.training_set import TrainingSet
 from torch_psdca.weights import Weights
 
 WRITTEN_AT_ONCE = 512  # Particles. Fewer take less memory, in more operations.
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -52,7 +55,10 @@ class Run:
     Attributes:
         basis: The rotation in which `state` holds its positions, or None if there is none (yet).
         idle_steps: The steps left in a DataLoader's present pass.
+        leads: Whether this process shows progress and writes files. `sharding/` has other ones.
     """
+
+    leads = True
 
     def __init__(self, budget: Budget, data: TrainingSet, solver: Solver) -> None:
         self.model, self.budget, self.data, self.solver = budget.model, budget, data, solver
@@ -65,6 +71,25 @@ class Run:
         self.solver = replace(self.solver, seed=seed)
         self._bound: tuple[FeatureMap, Tensor] | None = None
         self._written: tuple[Cloud, Tensor] | None = None
+
+    def lead(self, compute: Callable[[], T]) -> T:
+        """What the leading process computes."""
+        return compute()
+
+    def require_same(self, values: dict[str, Any]) -> None:
+        """Raise if another process of the run has other values."""
+
+    def show_loaded(self, problem: Callable[[], Problem]) -> None:
+        """Called after a load. One process's user loads the model's own state."""
+
+    def whole(self, state: State) -> State:
+        """With the particles of all processes."""
+        return state
+
+    def whole_model(self) -> MeanFieldNet:
+        return with_particles(
+            self.model, self.model.particles.clone(), self.model.log_weights.clone()
+        )
 
     def problem(self, lambda1: float, lambda2: float) -> Problem:
         """The problem on the model's present device and dtype. The state follows it there."""
@@ -93,17 +118,17 @@ class Run:
         elif state.epoch:
             features = feature_map.features(positions)
         return replace(
-            state,
+            state.with_duals_on(like.device),
             cloud=Cloud(positions, features),
-            weights=Weights(state.weights.log.to(like.device)),
-            duals=state.duals.to(like.device),
             descent=state.descent and state.descent.to(like),
         )
 
     def commit(self, problem: Problem, state: State, idle_steps: int = 0) -> None:
         """Make `state` the current one, and show it in the model."""
         model = self.model
-        log_weights = state.weights.shared(model.num_particles).to(model.log_weights.dtype)
+        log_weights = (
+            self._own_weights(state).shared(model.num_particles).to(model.log_weights.dtype)
+        )
         moved = self._written is None or self._written[0] is not state.cloud
 
         def write() -> None:
@@ -134,12 +159,11 @@ class Run:
 
     def record(self, problem: Problem) -> Record:
         state = self.state if self.state.epoch else self._at_prior(problem)
-        predictions = state.cloud.features.combine(state.weights.values)
         return Record(
             epoch=state.epoch,
             duality_gap=state.reading.gap,
             gap_floor=state.reading.floor,
-            loss=float(problem.loss.value(predictions, problem.targets).mean()),
+            loss=float(problem.loss.value(self._predictions(state), problem.targets).mean()),
             dual_rise=state.rise,
             effective_sample_size=float(state.weights.effective_size),
             active_particles=self.state.active,
@@ -148,28 +172,41 @@ class Run:
         )
 
     def certify(self, problem: Problem) -> Certificate:
-        state = self.state if self.state.epoch else self._at_prior(problem)
+        return self._certify(problem, self.state)
+
+    def _certify(self, problem: Problem, state: State) -> Certificate:
+        state = state if state.epoch else self._at_prior(problem)
         generator = stream(self.solver.seed, Purpose.CERTIFICATE, state.epoch, state.duals.device)
         scouts = Scouts(problem, state.duals, generator)
         shares = self.data.weighted(state.duals.new_ones(self.data.given_rows, 1))
-        return certify(scouts, state.cloud, state.weights, self.model.num_particles, shares)
+        return certify(scouts, state.cloud, state.weights, self.solver.num_particles, shares)
+
+    def _predictions(self, state: State) -> Tensor:
+        return state.cloud.features.combine(state.weights.values)
+
+    def _own_weights(self, state: State) -> Weights:
+        return state.weights
+
+    def _own(self, generator: torch.Generator) -> torch.Generator:
+        return generator
 
     def _write_particles(self, problem: Problem, state: State) -> None:
         """The active particles in the user's coordinates, and then copies of them in turn."""
         rows, positions = self.model.particles, state.cloud.positions
         generator = stream(self.solver.seed, Purpose.UNSEEN_DIRECTIONS, state.epoch, rows.device)
-        for start in range(0, state.active, WRITTEN_AT_ONCE):
+        generator = self._own(generator)
+        for start in range(0, len(positions), WRITTEN_AT_ONCE):
             part = positions[start : start + WRITTEN_AT_ONCE]
             particles = problem.feature_map.particles(part, problem.prior_std, generator)
             rows[start : start + len(part)] = particles
-        whole, rest = divmod(len(rows), state.active)
+        whole, rest = divmod(len(rows), len(positions))
         rounds = rows[: len(rows) - rest].unflatten(0, (whole, -1))
         rounds[1:] = rounds[0]
         rows[len(rows) - rest :] = rows[:rest]
 
     def _at_prior(self, problem: Problem) -> State:
         """A stand-in for the state before the first step, which has no particles to measure."""
-        duals, count = self.state.duals, self.model.num_particles
+        duals, count = self.state.duals, self.solver.num_particles
         generator = stream(self.solver.seed, Purpose.PRIOR_GAP, 0, duals.device)
         cloud = Potential(problem, duals).draw_prior(count, generator)
         weights = Weights.equal(count, duals.device)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torch_psdca import descent, monitor
 from torch_psdca.duals.base import DualUpdate
-from torch_psdca.lookout import Lookout
+from torch_psdca.lookout import Lookout, Search
 from torch_psdca.plateau import Plateau, at_floor
 from torch_psdca.population import CALM_EPOCHS, SELECT_BELOW, Schedule, Selection
-from torch_psdca.potential import Potential
+from torch_psdca.potential import Cloud, Potential
 from torch_psdca.problem import Problem
 from torch_psdca.randomness import Purpose, stream
 from torch_psdca.samplers.base import Sampler
@@ -49,7 +49,7 @@ class Solver:
 
     def look(self, problem: Problem, state: State, lr: float) -> State:
         """Look for a lost mode now."""
-        return self.lookout.look(problem, state, lr, self.seed)
+        return self._search(self.lookout.look, problem, state, lr)
 
     def finish(self, problem: Problem, state: State, lr: float) -> State:
         duals, weights, _ = self.dual_update.finish(
@@ -61,26 +61,19 @@ class Solver:
     def _resample(
         self, problem: Problem, state: State, lr: float, generator: torch.Generator
     ) -> State:
-        state = self.lookout.before_epoch(problem, state, lr, self.seed)
-        potential = Potential(problem, state.duals)
-        count = self.schedule.active(state, self.num_particles)
+        if search := self.lookout.due(problem, state):
+            state = self._search(search, problem, state, lr)
+        potential, count = Potential(problem, state.duals), self._count(state)
         if state.epoch == 0:
             # At g = 0 the target is the prior, which needs no sampler.
-            cloud = potential.draw_prior(count, generator)
-            before = monitor.probe(cloud.features)
-            weights, acceptance = Weights.equal(count, generator.device), state.duals.new_ones(())
+            cloud = self._draw(potential, count, generator)
+            weights = Weights.equal(count, generator.device)
+            measures = state.duals.new_tensor([1, self.sampler.least_renewal, 0])
         else:
             cloud, weights = self.selection(state.cloud, state.weights, count, generator)
-            before, copied = monitor.probe(cloud.features), cloud is not state.cloud
-            cloud, acceptance = self.sampler.move(
-                potential, cloud, state.step_size, generator, overwrite=copied
-            )
-        renewal = monitor.renewal(before, monitor.probe(cloud.features), weights)
-        renewal = renewal.clamp(min=self.sampler.least_renewal)
-        gap, floor = monitor.gap_and_floor(problem, cloud.features, weights, state.duals)
-        *values, reach = torch.stack(
-            [gap, floor, acceptance, renewal, cloud.positions.sum()]
-        ).tolist()
+            cloud, measures = self._move(potential, cloud, weights, state, generator)
+        measured = monitor.gap_and_floor(problem, cloud.features, weights, state.duals)
+        *values, reach = torch.cat([torch.stack(measured), measures]).tolist()
         reading = Reading(*values)
         if not math.isfinite(sum(reading) + reach):
             raise RuntimeError(
@@ -108,6 +101,23 @@ class Solver:
             work=state.work + potential.work / self.num_particles,
         )
 
+    def _move(
+        self,
+        potential: Potential,
+        cloud: Cloud,
+        weights: Weights,
+        state: State,
+        generator: torch.Generator,
+    ) -> tuple[Cloud, Tensor]:
+        """The moved cloud, with its acceptance, its renewal, and a sum that shows any NaN."""
+        before, copied = monitor.probe(cloud.features), cloud is not state.cloud
+        cloud, acceptance = self.sampler.move(
+            potential, cloud, state.step_size, generator, overwrite=copied
+        )
+        renewal = monitor.renewal(before, monitor.probe(cloud.features), weights)
+        renewal = renewal.clamp(min=self.sampler.least_renewal)
+        return cloud, torch.stack([acceptance, renewal, cloud.positions.sum()]).double()
+
     def _reweight(self, problem: Problem, state: State, rows: Tensor | None, lr: float) -> State:
         features = state.cloud.features
         duals, weights, trusted = self.dual_update.reweight(
@@ -125,6 +135,19 @@ class Solver:
         )
         return state if state.pending else _close_epoch(state)
 
+    def _count(self, state: State) -> int:
+        return self.schedule.active(state, self.num_particles)
+
+    def _draw(self, potential: Potential, count: int, generator: torch.Generator) -> Cloud:
+        return potential.draw_prior(count, generator)
+
+    def _search(self, search: Search, problem: Problem, state: State, lr: float) -> State:
+        return search(problem, state, lr, self.seed)
+
+    def _own(self, generator: torch.Generator) -> torch.Generator:
+        """The stream for this process's own particles."""
+        return generator
+
     def _stream(self, problem: Problem, state: State) -> torch.Generator:
         return stream(self.seed, Purpose.EPOCH, state.epoch, problem.targets.device)
 
@@ -133,7 +156,7 @@ class DescendingSolver(Solver):
     """The tuned path. After its first epoch, a run that has far to go takes the fast start."""
 
     def epoch(self, problem: Problem, state: State, lr: float, limit: int | None = None) -> State:
-        count = self.schedule.active(state, self.num_particles)
+        count = self._count(state)
         undisturbed = lr >= 1 and state.lambdas == problem.lambdas and count == state.active
         if state.descent is not None and undisturbed:
             under_way, weights, duals = state.descent, state.weights, state.duals
@@ -157,9 +180,9 @@ class DescendingSolver(Solver):
             weights = Weights.equal(state.active, generator.device)
         elif weights.effective_size < SELECT_BELOW * state.active:
             parents = weights.select(state.active, generator)
+            before = before._replace(velocity=cloud.follow(before.velocity, parents))
             cloud, weights = cloud.take(parents), Weights.equal(state.active, generator.device)
-            before = before._replace(velocity=before.velocity[parents])
-        cloud, duals, after = descent.advance(problem, cloud, weights, before, generator)
+        cloud, duals, after = descent.advance(problem, cloud, weights, before, self._own(generator))
         measured = monitor.gap_and_floor(problem, cloud.features, weights, state.duals)
         gap, floor = torch.stack(measured).tolist()
         _require_finite_duals(gap + after.energy)

@@ -1,8 +1,9 @@
 """Everything that a run carries from one step to the next."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_psdca.descent import Descent
@@ -64,6 +65,11 @@ class State:
     def initial(duals: Tensor, step_size: float) -> "State":
         cloud = Cloud(duals.new_empty(0, 0), no_features())
         return State(cloud, Weights(duals.new_empty(0)), duals, step_size)
+
+    def with_duals_on(self, device: torch.device) -> "State":
+        """The duals and the weights stay float64 wherever they go."""
+        weights = Weights(self.weights.log.to(device))
+        return replace(self, weights=weights, duals=self.duals.to(device))
 
     @property
     def active(self) -> int:
