@@ -54,7 +54,7 @@ class Large:
         return MFLD(model, (self.x, self.y), **self.objective, step_size=step_size, seed=seed)
 
 
-def _teacher(activation, rows: int, width: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def teacher(activation, rows: int, width: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """Gaussian inputs, one neuron with unit weights, and noise of deviation 0.1."""
     generator = torch.Generator().manual_seed(seed)
     weights = torch.nn.functional.normalize(torch.randn(width, generator=generator), dim=0)
@@ -63,17 +63,17 @@ def _teacher(activation, rows: int, width: int, seed: int) -> tuple[Tensor, Tens
 
 
 def sign(seed: int = 0) -> Large:
-    return Large(*_teacher(torch.sign, 1000, 50, seed), 1e-3, 1e-4, 0.01, 2.0, 3000)
+    return Large(*teacher(torch.sign, 1000, 50, seed), 1e-3, 1e-4, 0.01, 2.0, 3000)
 
 
 def relu(seed: int = 0) -> Large:
     """Its optimum has two modes, which moves hardly ever cross."""
-    return Large(*_teacher(torch.relu, 500, 50, seed), 1e-4, 1e-4, 0.05, 20.0, 10_000)
+    return Large(*teacher(torch.relu, 500, 50, seed), 1e-4, 1e-4, 0.05, 20.0, 10_000)
 
 
 def warm(seed: int = 0) -> Large:
     """Algorithm 2's home ground, where λ2 is large and everything mixes fast."""
-    return Large(*_teacher(torch.relu, 100, 10, seed), 1e-2, 1e-2, 0.02, 0.2, 6000)
+    return Large(*teacher(torch.relu, 100, 10, seed), 1e-2, 1e-2, 0.02, 0.2, 6000)
 
 
 def two_against_four(folder: Path | None) -> list[digits.Split]:

@@ -33,7 +33,15 @@ def resident(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def peak(x: Tensor, particles: int, train: Callable[[MeanFieldNet], object]) -> Peak:
+def in_new_process(function: Callable, *arguments):
+    """So that memory which an earlier measurement has freed cannot hide this one's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak(
+    x: Tensor, particles: int, train: Callable[[MeanFieldNet], object], limit: int | None = None
+) -> Peak:
     small = PSDCA(MeanFieldNet(20), (torch.randn(20, 20), torch.zeros(20)), **OBJECTIVE)
     small.fit(progress=False)  # Loads the code that PyTorch imports late.
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
@@ -43,7 +51,7 @@ def peak(x: Tensor, particles: int, train: Callable[[MeanFieldNet], object]) -> 
     return Peak(
         (*x.shape, particles),
         resident("VmHWM") - before,
-        memory.Budget(model, particles).estimate(len(x)),
+        memory.Budget(model, particles, limit).estimate(len(x)),
     )
 
 
@@ -55,19 +63,21 @@ def mnist(problem: Large) -> Peak:
     )
 
 
-def gaussian(rows: int, features: int, particles: int, sampler: MALA | None) -> Peak:
+def gaussian(
+    rows: int, features: int, particles: int, sampler: MALA | None, limit: int | None = None
+) -> Peak:
     """A few epochs with all particles, a look for a lost mode, and the last re-weighting."""
     x = torch.randn(rows, features)
     warnings.filterwarnings("ignore", "fit did not converge")
 
     def train(model: MeanFieldNet) -> None:
         options = {"sampler": sampler, "particle_schedule": lambda _: particles}
-        optimizer = PSDCA(model, (x, x[:, 0].tanh()), **OBJECTIVE, **options)
+        optimizer = PSDCA(model, (x, x[:, 0].tanh()), **OBJECTIVE, **options, memory_limit=limit)
         for _ in range(4):
             optimizer.step()
         optimizer.fit(max_epochs=1, tol=1e9, progress=False)
 
-    return peak(x, particles, train)
+    return peak(x, particles, train, limit)
 
 
 def row(data: str, result: Peak) -> list[object]:
@@ -78,10 +88,10 @@ def row(data: str, result: Peak) -> list[object]:
 
 def main() -> None:
     args = command.parser("memory", __doc__).parse_args()
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        rows = [row("mnist", pool.submit(mnist, large_problems.mnist(args.data)).result())]
-        for name, sampler in (("Gaussian", None), ("Gaussian, MALA", MALA(1e-4, 2))):
-            rows += [row(name, pool.submit(gaussian, *size, sampler).result()) for size in SIZES]
+    rows = [row("mnist", in_new_process(mnist, large_problems.mnist(args.data)))]
+    for name, sampler in (("Gaussian", None), ("Gaussian, MALA", MALA(1e-4, 2))):
+        rows += [row(name, in_new_process(gaussian, *size, sampler)) for size in SIZES]
+    rows.append(row("Gaussian, in 100 MiB", in_new_process(gaussian, *SIZES[1], None, 100 * 2**20)))
     header = ["Data", "n", "d", "M", "Peak, MiB", "Estimate, MiB", "Peak in arrays of n × M"]
     command.publish(args.out, "memory", [command.table(header, rows)], rows)
 
