@@ -10,29 +10,40 @@ from torchvision.datasets import MNIST
 from benchmarks import command
 from torch_psdca import PSDCA, MeanFieldNet
 
-TRAINING_IMAGES, PARTICLES, SCALE, MAX_EPOCHS = 10_000, 2000, 20.0, 70
+TRAINING_IMAGES, SMOOTHING = 10_000, 0.1
+PARTICLES, EARLY_EPOCHS, MAX_EPOCHS = 3000, 30, 45
 HIDDEN, ADAM_EPOCHS, ADAM_BATCH = 1000, 40, 100
 
 
-def mean_field(x: torch.Tensor, y: torch.Tensor):
-    """Rows get a mean square norm of 4, so that one prior suits the weights and the gates."""
+def mean_field(x: torch.Tensor, y: torch.Tensor, criterion: nn.Module):
+    """Rows get a mean square norm of 1, so that one prior suits the weights and the gates.
+
+    The settings were chosen on other images of the training file.
+    """
     centre = x.mean(0)
-    unit = (x - centre).square().sum(1).mean().sqrt() / 2
-    model = MeanFieldNet(784, 10, num_particles=PARTICLES, scale=SCALE)
-    data = ((x - centre) / unit, y)
-    optimizer = PSDCA(model, data, loss="cross_entropy", lambda1=2e-4, lambda2=4e-4, seed=0)
+    unit = (x - centre).square().sum(1).mean().sqrt()
+    model = MeanFieldNet(784, 10, num_particles=PARTICLES, scale=16.0)
+    optimizer = PSDCA(
+        model,
+        ((x - centre) / unit, y),
+        loss=criterion,
+        lambda1=4e-5,
+        lambda2=3.2e-4,
+        seed=0,
+        particle_schedule=lambda epoch: PARTICLES / (4 if epoch < EARLY_EPOCHS else 1),
+    )
     optimizer.fit(max_epochs=MAX_EPOCHS, progress=False)
     return lambda images: model((images - centre) / unit)
 
 
-def adam(x: torch.Tensor, y: torch.Tensor):
+def adam(x: torch.Tensor, y: torch.Tensor, criterion: nn.Module):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(784, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 10))
     optimizer = torch.optim.Adam(model.parameters())
     for _ in range(ADAM_EPOCHS):
         for rows in torch.randperm(len(x)).split(ADAM_BATCH):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+            criterion(model(x[rows]), y[rows]).backward()
             optimizer.step()
     return model
 
@@ -42,14 +53,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     train, test = (MNIST(args.data, train=train, download=True) for train in (True, False))
     x, y = train.data[:TRAINING_IMAGES].flatten(1) / 255, train.targets[:TRAINING_IMAGES]
     rows = []
-    for name, method in {"PSDCA": mean_field, "Adam": adam}.items():
+    for name, method, smoothing in (
+        ("PSDCA", mean_field, SMOOTHING),
+        ("Adam", adam, 0),
+        ("Adam", adam, SMOOTHING),
+    ):
         start = time.perf_counter()
-        predict = method(x, y)
+        predict = method(x, y, nn.CrossEntropyLoss(label_smoothing=smoothing))
         seconds = time.perf_counter() - start
         with torch.no_grad():
             right = predict(test.data.flatten(1) / 255).argmax(1) == test.targets
-        rows.append([name, f"{right.double().mean():.2%}", f"{seconds:.0f}"])
-    table = command.table(["Method", "Test accuracy", "Seconds"], rows)
+        rows.append([name, smoothing, f"{right.double().mean():.2%}", f"{seconds:.0f}"])
+    table = command.table(["Method", "Label smoothing", "Test accuracy", "Seconds"], rows)
     command.publish(args.out, "ten_digits", [table], rows)
 
 

@@ -6,12 +6,15 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks import ablation, calibration, large_problems, race, references, speed
+from benchmarks import ablation, calibration, large_problems, race, references, speed, tabular
+from benchmarks.langevin import curves, tasks
 from benchmarks.large_problems import Large
-from tests.support import WAVE
+from tests.support import WAVE, seeded
+from torch_psdca.samplers import SAGALD, SGLD
 
 TINY = Large(WAVE.x, WAVE.y, WAVE.x, 1e-2, 1e-2, 0.03, slow_step=1.0, slow_steps=1000)
 OPTIMUM = references.Reference(WAVE.predictions, WAVE.predictions, 0.0)
@@ -117,3 +120,34 @@ def test_the_calibration_covers_a_small_problem():
     points = [p for p in calibration.measure(case, 0) if isinstance(p, calibration.Point)]
     assert {point.kind for point in points} == set(calibration.MARKERS)
     assert all(point.estimate >= point.truth for point in points)
+
+
+@pytest.mark.parametrize(("kind", "first"), [(SGLD, 0.25), (SAGALD, 1.25)])
+def test_a_langevin_curve_starts_when_its_passes_allow_and_finds_a_good_step(kind, first):
+    x = torch.randn(40, 2, generator=seeded()) + 3
+    task = tasks.Task(
+        "mean",
+        lambda theta, row: tasks.gaussian(theta - row),
+        tasks.gaussian,
+        lambda theta: (theta - x.sum(0) / 41).norm(dim=1),
+        (x,),
+        torch.zeros(2),
+        batch_size=2,
+        passes=5,
+    )
+    curve = curves.best_step(task, kind(1, 1, 2), chains=4)
+    assert (curve.passes[0], curve.passes[-1]) == (first, 5)
+    assert curve.losses[-1] < 0.2
+
+
+def test_the_ica_likelihood_is_its_formula():
+    w, x = torch.randn(4, 3, generator=seeded()).split(3)
+    expected = -(4 * (w @ x[0] / 2).cosh() ** 2).log().sum()
+    torch.testing.assert_close(tasks.ica_log_likelihood(w, x[0]), expected)
+
+
+def test_a_tabular_score_is_from_rows_that_the_fit_never_saw():
+    x = np.linspace(0, 1, 40)[:, None]
+    y, test = x[:, 0].copy(), np.arange(2, 40, 5)
+    y[test] += 100
+    assert tabular.score("Gaussian process", x, y, test, 0)[0] == pytest.approx(100, abs=0.1)

@@ -197,3 +197,22 @@ def test_the_version_1_checkpoint_opens_whole(tmp_path):
     assert result.converged
     assert result.history[0].epoch == state["epoch"] + 1
     assert result.history[0].duality_gap < 0.01  # At the prior it is 0.04.
+
+
+def test_the_version_2_checkpoint_without_features_opens_whole(tmp_path):
+    """A weighted three-class run in chunks wrote this file. Never regenerate it."""
+    saved, x = torch.load(ROOT / "tests/fixtures/version_2.pt"), torch.arange(-6, 6)[:, None] / 2
+    stored = saved["optimizer"]["psdca"]
+    assert (stored["version"], stored["state"]["activations"].numel()) == (2, 0)
+    weights, model = 1 + torch.arange(12) % 2, MeanFieldNet(1, 3, num_particles=64, scale=3)
+    data, options = (x, torch.arange(12) // 4), {"loss": "cross_entropy", "sample_weight": weights}
+    _, optimizer = build(data, model=model, **options)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(optimizer.duals, saved["duals"])
+    optimizer.log(writer := Mock(log_dir=tmp_path))
+    losses = torch.nn.functional.cross_entropy(model(x), data[1], reduction="none").detach()
+    writer.add_scalar.assert_any_call(
+        "loss", pytest.approx(float(losses @ weights.float() / 18), rel=1e-4), 5
+    )
+    assert optimizer.fit(progress=False).history[0].epoch == 6

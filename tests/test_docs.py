@@ -1,5 +1,7 @@
 """Runs the code in the README and the docs."""
 
+import importlib
+import inspect
 import re
 
 import pytest
@@ -8,6 +10,7 @@ import torchvision
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support import ROOT, WAVE, assert_same_bits, seeded, snapshot, stepped
+from torch_psdca import PSDCA
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +42,45 @@ def test_an_own_neuron_and_loss_fit_their_data():
     names = run(*blocks("docs/extending.md"))
     assert names["result"].converged
     assert (names["model"](names["x"]) - names["y"]).abs().max() < 0.05
+
+
+def test_the_sampling_example_matches_its_conjugate_posterior():
+    names = run(*blocks("docs/sampling.md"))
+    design = torch.nn.functional.pad(names["x"], (0, 1), value=1)
+    mean = torch.linalg.solve(design.T @ design + torch.eye(4) / 100, design.T @ names["y"])
+    by_chain = names["draws"]["w"].mean(1)
+    assert names["draws"]["w"].shape == (64, 30, 3)
+    assert ((by_chain.mean(0) - mean[:3]).abs() < 4 * by_chain.std(0) / 8).all()
+
+
+def test_the_classes_example_fits_its_labels_with_the_default_lambdas():
+    names = run(*blocks("docs/losses.md"))
+    assert names["result"].converged
+    assert (names["probabilities"].argmax(1) == names["labels"]).float().mean() > 0.95
+
+
+def test_the_path_example_nears_the_noise():
+    names = run(*blocks("docs/regularisation.md"))
+    assert names["result"].converged
+    assert names["path"].best.validation_loss < 0.3**2
+
+
+def test_the_estimator_example_classifies_with_its_defaults():
+    names = run(*blocks("docs/sklearn.md"))
+    assert names["classifier"].score(names["x_test"], names["y_test"]) > 0.93
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    reference = (ROOT / "docs/api.md").read_text()
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    for suffix in ("", ".samplers", ".sklearn", ".objectives", ".diagnostics"):
+        module = importlib.import_module("torch_psdca" + suffix)
+        for name in module.__all__:
+            assert f"`{name}`" in reference
+            for argument in inspect.signature(getattr(module, name)).parameters:
+                assert re.search(rf"\b{argument}\b", manual), (name, argument)
+    for name in vars(PSDCA).keys() - {"add_param_group"}:
+        assert name.startswith("_") or f"`{name}" in reference
 
 
 def wave_loader():

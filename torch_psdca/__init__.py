@@ -1,7 +1,7 @@
 """Particle-SDCA for two-layer mean-field networks.
 
-The public names are those here, and in the modules `samplers`, `objectives` and `diagnostics`.
-Every other module is internal.
+The public names are those here, and in the modules `samplers`, `sklearn`, `objectives` and
+`diagnostics`. Every other module is internal.
 """
 
 from torch_psdca.model import MeanFieldNet
