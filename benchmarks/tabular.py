@@ -28,7 +28,7 @@ PUBLISHED = {
     "power_plant": "4.01 ± 0.04",
     "protein": "4.27 ± 0.02",
 }
-SMALL_ROWS, LARGE_SPLITS = 2000, 3
+SMALL_ROWS, LARGE_SPLITS = 2000, 2
 METHODS = ["MeanFieldRegressor", "MLP", "Gradient boosting", "Gaussian process"]
 
 

@@ -14,6 +14,7 @@ from torch_psdca.regularisation import RIDGE
 # Multiples of the first scale, each with the prior's deviation. Later ones fit rougher functions.
 RUNGS = ((1.0, 1.0), (2.5, 2.5), (5.0, 5.0))
 MARGIN = 1.5  # Over √(held-out rows): the share of the loss to gain. Less climbs on noise more.
+TIE = 0.7  # Likewise, along a path. More regularises more, and converges sooner.
 MOST_ROWS = 6000  # In the choice. More suit it better to a large set, in more time.
 FEWEST_HELD_OUT = 5  # With fewer rows than this the choice would be noise, so none is made.
 
@@ -83,13 +84,17 @@ class Task:
         least = math.inf
         for rung in rungs:
             _, optimizer = self.build(training, _settings(*rung, len(training.x)))
-            best, _ = optimizer.fit_path(
+            best, points = optimizer.fit_path(
                 validation[:2], validation_weight=validation.weights, progress=False
             )
             if best.validation_loss >= (1 - MARGIN / math.sqrt(held_out)) * least:
                 break
-            # nλ2 acts as a prior does, so it stays as it is when more rows join.
-            lambda2 = best.lambda2 * len(training.x) / len(order)
+            # The most regularised of the points that noise cannot tell apart converges soonest.
+            enough = (1 + TIE / math.sqrt(held_out)) * best.validation_loss
+            point = next(point for point in points if point.validation_loss <= enough)
+            # nλ2 acts as a prior does, so it stays as it is when the held-out rows join. Lowering
+            # λ2 for yet more rows would make the fit stiffer, and no better.
+            lambda2 = point.lambda2 * len(training.x) / len(order[:MOST_ROWS])
             least, chosen = best.validation_loss, _settings(*rung, len(order), None, lambda2)
         return chosen
 

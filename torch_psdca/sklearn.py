@@ -25,6 +25,8 @@ __all__ = ["MeanFieldClassifier", "MeanFieldRegressor"]
 REGRESSION_SCALE, BINARY_SCALE, CLASSES_SCALE = 6.0, 10.0, 5.0
 TARGET_ROOM = 1.5  # Times the largest standardised target, at least.
 GATE_ROOM = 1.3  # Times √K, since gates shrink the outputs and share the particles among them.
+# The default budget. On many rows, further epochs cost much and hardly change the predictions.
+ROW_EPOCHS, FEWEST_EPOCHS, MOST_EPOCHS = 500_000, 50, 200
 
 Array = NDArray[Any]
 _OPTIONAL_POSITIVE = [Interval(Real, 0, None, closed="neither"), None]
@@ -37,7 +39,7 @@ class _MeanField(BaseEstimator):  # type: ignore[misc]
         "lambda1": _OPTIONAL_POSITIVE,
         "lambda2": _OPTIONAL_POSITIVE,
         "validation_fraction": [Interval(Real, 0, 1, closed="left")],
-        "max_epochs": [Interval(Integral, 1, None, closed="left")],
+        "max_epochs": [Interval(Integral, 1, None, closed="left"), None],
         "device": [str, torch.device],
         "random_state": ["random_state"],
     }
@@ -50,7 +52,7 @@ class _MeanField(BaseEstimator):  # type: ignore[misc]
         lambda1: float | None = None,
         lambda2: float | None = None,
         validation_fraction: float = 0.2,
-        max_epochs: int = 200,
+        max_epochs: int | None = None,
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -79,13 +81,14 @@ class _MeanField(BaseEstimator):  # type: ignore[misc]
         rows = Rows(self._inputs(X).float(), torch.tensor(y), torch.tensor(weights))
         scale *= GATE_ROOM * math.sqrt(outputs) if outputs > 1 else 1
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        epochs = self.max_epochs or min(max(ROW_EPOCHS // len(X), FEWEST_EPOCHS), MOST_EPOCHS)
         task = Task(loss, outputs, scale, self.num_particles, self.device, seed)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fit did not converge")
             given = self.scale, self.lambda1, self.lambda2
             settings = task.choose(rows, self.validation_fraction, *given)
             model, optimizer = task.build(rows, settings)
-            result = optimizer.fit(max_epochs=self.max_epochs, progress=False)
+            result = optimizer.fit(max_epochs=epochs, progress=False)
         # In float64 a row's prediction does not depend on the rows that it is batched with.
         self.model_ = model.to("cpu", torch.float64).requires_grad_(False)
         self.scale_, self.lambda1_, self.lambda2_ = settings
@@ -96,7 +99,7 @@ class _MeanField(BaseEstimator):  # type: ignore[misc]
         )
         if not result.converged:
             warnings.warn(
-                f"{type(self).__name__} did not converge in max_epochs={self.max_epochs}, and "
+                f"{type(self).__name__} did not converge in max_epochs={epochs}, and "
                 f"ended at a duality gap of {result.gap:.2g}. Raise max_epochs",
                 ConvergenceWarning,
                 stacklevel=3,
@@ -134,7 +137,7 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, _MeanField):  # type:
         lambda1: float | None = None,
         lambda2: float | None = None,
         validation_fraction: float = 0.2,
-        max_epochs: int = 200,
+        max_epochs: int | None = None,
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
     ) -> None:

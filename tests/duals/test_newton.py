@@ -57,3 +57,13 @@ def test_the_last_reweighting_holds_back_where_the_weights_cannot_follow():
     assert result.weights.effective_size >= 200
     assert 0 < share < 0.3
     torch.testing.assert_close(result.duals, share * residuals, atol=1e-5, rtol=0)
+
+
+def test_the_last_reweighting_still_helps_on_a_very_stiff_problem():
+    problem, features, weights, duals = setting(30, lambda2=1e-8)
+    result = Newton().finish(problem, features, weights, duals, 1.0)
+    before, after = (
+        features.combine(w.values) - problem.targets for w in (weights, result.weights)
+    )
+    assert result.weights.effective_size >= 200
+    assert after.norm() < 0.8 * before.norm()

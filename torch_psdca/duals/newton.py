@@ -20,7 +20,7 @@ SHORTENING, TRIALS = 0.75, 48  # Step lengths tried: finer ones waste less of th
 HALVINGS = 50  # At most. By then the step is lost in rounding.
 FINAL_SOLVES, FINAL_CG_STEPS = 4, 100  # More converge a stiffer last re-weighting, in more time.
 FINAL_CG_TOLERANCE = 0.03  # Less needs fewer of those solves, and more steps in each.
-FINAL_PULLS = (0, 3, 15, 63, 255, 1023)  # Finer ones waste less of the trusted range.
+FINAL_PULLS = tuple(4**k - 1 for k in range(16))  # Finer ones waste less of the trusted range.
 
 
 @dataclass(frozen=True)
