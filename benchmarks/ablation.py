@@ -31,8 +31,8 @@ def _unchanged(self, problem, features, weights, duals, lr):
     return newton.Reweighted(duals, weights, 1.0)
 
 
-def _axes(design):
-    return design.new_ones(design.shape[1]).diag()
+def _axes(parts, rows: int) -> torch.Tensor:
+    return torch.eye(next(iter(parts)).shape[1], dtype=torch.float64)
 
 
 # The settings that switch a mechanism off: an owner, the name of its attribute, and a value.
@@ -40,7 +40,7 @@ WITHOUT = {
     "descent": [(descent, "FAR", math.inf)],
     "descent's shift of masses": [(descent, "SETTLING_EPOCHS", math.inf)],
     "particle ramp": [(population, "FIRST_SHARE", 1)],
-    "rotation": [(feature_maps, "_directions", _axes)],
+    "rotation": [(feature_maps, "_leading_eigenvectors", _axes)],
     "momentum": [(momentum, "LEAPFROG_STEPS", 1)],
     "moves in parts": [(momentum, "GROUP_NUMBERS", 10**15)],
     "tanh by sigmoid": [(feature_maps, "_tanh_", torch.tanh_)],

@@ -74,7 +74,7 @@ def test_the_rotation_in_parts_is_the_rotation(monkeypatch):
 @pytest.mark.parametrize("method", ["tuned", "mala"])
 def test_a_fit_in_chunks_reaches_the_optimum(method):
     net = WAVE.model()
-    optimizer = WAVE.optimizer(net, memory_limit=1.5e6, **METHODS[method])
+    optimizer = WAVE.optimizer(net, memory_limit=2.2e6, **METHODS[method])
     assert optimizer.fit(progress=False).converged
     assert isinstance(optimizer._problem().feature_map, Chunked)
     assert WAVE.error(net) < 0.01
@@ -82,7 +82,7 @@ def test_a_fit_in_chunks_reaches_the_optimum(method):
 
 @pytest.mark.parametrize("sampler", [None, SVRGLD(1e-3, 2, 10)], ids=["tuned", "svrg"])
 def test_no_array_of_rows_by_particles_exists(sampler):
-    _, optimizer = build(sample(1000), sampler=sampler, memory_limit=2e6)
+    _, optimizer = build(sample(1000), sampler=sampler, memory_limit=5e6)
     with Largest() as largest:
         stepped(_, optimizer, 2)
         optimizer.state_dict()
@@ -90,7 +90,7 @@ def test_no_array_of_rows_by_particles_exists(sampler):
 
 
 def test_a_checkpoint_crosses_between_chunks_and_whole():
-    first, second, whole = (build(memory_limit=limit) for limit in (1e5, 1e5, None))
+    first, second, whole = (build(memory_limit=limit) for limit in (2e5, 2e5, None))
     stepped(*first)
     for _, optimizer in (second, whole):
         optimizer.load_state_dict(first[1].state_dict())
@@ -106,7 +106,7 @@ def test_a_checkpoint_crosses_between_chunks_and_whole():
     [
         ({"memory_limit": 1000}, "memory_limit is 1,000 bytes"),
         ({"memory_limit": -1}, "memory_limit must be"),
-        ({"memory_limit": 7e4, "sampler": SAGALD(0.01, 2, 2)}, "SAGALD"),
+        ({"memory_limit": 1e5, "sampler": SAGALD(0.01, 2, 2)}, "SAGALD"),
     ],
 )
 def test_a_limit_that_cannot_be_kept_is_refused(options, message):

@@ -87,7 +87,7 @@ def a_wide_problem_descends_in_chunks_to_one_processs_optimum(rank, folder):
     wide = replace(wide, x=wide.x[:200], y=wide.y[:200])
     alone = wide.model(400)
     fit_briefly(wide.optimizer(alone), 30)
-    _, optimizer = sharded(wide, rank, (200, 200), memory_limit=3e6)
+    _, optimizer = sharded(wide, rank, (200, 200), memory_limit=4e6)
     records = fit_briefly(optimizer, 30).history
     assert records[1].acceptance_rate == 1
     assert (optimizer.gather()(wide.x) - alone(wide.x)).square().mean().sqrt() < 0.02

@@ -1,6 +1,6 @@
 """Works through the rows in chunks, so that no array of particles × rows has to exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -82,7 +82,7 @@ class Streamed:
 
     def combine(self, coefficients: Tensor) -> Tensor:
         if not self._knows("combine", coefficients):
-            combined = torch.cat([block.combine(coefficients) for _, block in self.blocks()])
+            (combined,) = self._by_rows(coefficients, Features.combine)
             self.last["combine"] = (coefficients, combined)
         return self.last["combine"][1]
 
@@ -95,8 +95,7 @@ class Streamed:
         return self.last["pair"][1].clone()
 
     def mean_square(self, weights: Tensor) -> Tensor:
-        both = [(block.combine(weights), block.mean_square(weights)) for _, block in self.blocks()]
-        means, squares = map(torch.cat, zip(*both, strict=True))
+        means, squares = self._by_rows(weights, Features.combine, Features.mean_square)
         self.last["combine"] = (weights, means)
         return squares
 
@@ -108,6 +107,15 @@ class Streamed:
 
     def dense(self) -> Tensor:
         return self.feature_map.whole.features(self.positions).dense()
+
+    def _by_rows(self, argument: Tensor, *products: Callable[[Features, Tensor], Tensor]) -> Tensor:
+        """Written in place: small results kept among the chunks would fragment the heap."""
+        for rows, block in self.blocks():
+            if rows.start == 0:
+                results = argument.new_empty(len(products), self.num_rows, block.gates.shape[1])
+            for result, product in zip(results, products, strict=True):
+                result[rows] = product(block, argument)
+        return results
 
     def _knows(self, product: str, argument: Tensor) -> bool:
         return product in self.last and self.last[product][0] is argument

@@ -10,8 +10,9 @@ from torch_psdca.model import MeanFieldNet
 from torch_psdca.neurons import BuiltIn
 
 # Arrays at an epoch's peak with MALA, which takes the most. `benchmarks/memory.py` measures them.
-FEATURE_ARRAYS = 7.5  # Of n × M, or of one chunk.
-PARTICLE_ARRAYS = 16  # Of M × p.
+FEATURE_ARRAYS = 7.5  # Of n × M.
+CHUNK_ARRAYS = 30  # Of one chunk. The allocator holds on to many freed ones.
+PARTICLE_ARRAYS = 18  # Of M × p.
 INPUT_BYTES = 16  # For each of n × d: the private copy, and its rotation.
 DUAL_BYTES = 200  # For each of n × K: the float64 vectors of a Newton step.
 
@@ -34,7 +35,9 @@ class Budget:
 
     def estimate(self, rows: int) -> int:
         """The bytes that training takes at its peak, beyond the user's own data."""
-        return self._fixed(rows) + self._features(self.chunk(rows) or rows * self.particles)
+        chunk = self.chunk(rows)
+        numbers = FEATURE_ARRAYS * rows * self.particles if chunk is None else CHUNK_ARRAYS * chunk
+        return self._fixed(rows) + self._features(numbers)
 
     def chunk(self, rows: int) -> int | None:
         """The particles × rows in a chunk, or None if all the features can be kept."""
@@ -43,10 +46,11 @@ class Budget:
         default = min(CPU_LIMIT, capacity(device)) if on_cpu else GPU_SHARE * capacity(device)
         room = (self.limit or default) - self._fixed(rows)
         most = CPU_CHUNK if on_cpu else GPU_CHUNK
-        numbers = most if self.limit is None else min(most, int(room // self._features(1)))
-        if self._features(rows * self.particles) <= room or rows * self.particles <= numbers:
-            return None
-        return max(self.particles, numbers)
+        numbers = (
+            most if self.limit is None else min(most, int(room // self._features(CHUNK_ARRAYS)))
+        )
+        numbers, whole = max(self.particles, numbers), FEATURE_ARRAYS * rows * self.particles
+        return None if self._features(whole) <= room or whole <= CHUNK_ARRAYS * numbers else numbers
 
     def require_room(self, rows: int) -> None:
         model, device = self.model, self.model.particles.device
@@ -70,9 +74,9 @@ class Budget:
             by_row += size * (width - model.in_features * isinstance(model.neuron, BuiltIn))
         return PARTICLE_ARRAYS * width * size + rows * by_row
 
-    def _features(self, numbers: int) -> int:
+    def _features(self, numbers: float) -> int:
         outputs = 1 if isinstance(self.model.neuron, BuiltIn) else self.model.out_features
-        return int(FEATURE_ARRAYS * numbers * outputs * self.model.particles.element_size())
+        return int(numbers * outputs * self.model.particles.element_size())
 
 
 def capacity(device: torch.device) -> float:

@@ -75,9 +75,9 @@ class Potential:
         """Exact draws from p[0], on which the neuron's bounds are checked."""
         draws = normal((count, self.feature_map.width), self.feature_map.inputs, generator)
         cloud = self.cloud(draws.mul_(self.prior_std))
-        bounds = [torch.stack(block.activations.aminmax()) for _, block in cloud.features.blocks()]
-        low, high = (float(bound) for bound in torch.cat(bounds).aminmax())
-        if math.isnan(high):
+        bounds = [float(b) for _, h in cloud.features.blocks() for b in h.activations.aminmax()]
+        low, high = min(bounds), max(bounds)
+        if any(map(math.isnan, bounds)):
             raise RuntimeError("the neuron returned NaN for particles drawn from the prior")
         if max(-low, high) > 1 + 1e-6:
             raise ValueError(
