@@ -25,7 +25,7 @@ TIMED_EPOCHS, TEST_ROWS = 3, 100_000
 
 
 def teacher(rows: int, width: int, particles: int = 1000) -> tuple[Large, torch.Tensor]:
-    """The problem, and its test targets. Fewer rows are the first of more, for one `rows`."""
+    """The problem, and its test targets."""
     x, y, _ = large_problems.teacher(torch.sign, TEST_ROWS + rows, width, 0)
     parts = {"x": x[TEST_ROWS:], "y": y[TEST_ROWS:], "x_test": x[:TEST_ROWS]}
     return replace(large_problems.sign(), **parts, particles=particles), y[:TEST_ROWS]
@@ -89,16 +89,11 @@ def million(rows: int) -> list[object]:
     return whole_fit(replace(problem, x=problem.x[:rows], y=problem.y[:rows]), y_test)
 
 
-def all_digits(folder: Path) -> list[object]:
+def all_digits(folder: Path, thinned: bool) -> list[object]:
     train, test = digits.from_torchvision(folder, (2, 4), 11_800)
     problem = replace(large_problems.mnist(folder), x=train.x, y=train.y, x_test=test.x)
-    return whole_fit(problem, test.y)
-
-
-def warm(thinned: bool) -> list[object]:
-    problem, y_test = teacher(50_000, 50)
     with patch.object(thinning, "MOST_SHARE", thinning.MOST_SHARE * thinned):
-        return whole_fit(replace(problem, lambda1=3e-2, lambda2=3e-3), y_test)
+        return whole_fit(problem, test.y)
 
 
 def draw_growth(args) -> None:
@@ -126,14 +121,16 @@ def draw_growth(args) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.parser("scaling", __doc__)
-    parts = ["growth", "thinning", "mnist", "million"]
+    parts = ["growth", "mnist", "million"]
     parser.add_argument("--only", nargs="+", choices=parts, default=["growth"])
     args = command.parse_resumable(parser, "scaling", argv)
     if "mnist" in args.only and args.data is None:
         parser.error("mnist needs --data")
     fits = {
-        "thinning": {"Thinned": (warm, True), "All rows": (warm, False)},
-        "mnist": {"MNIST": (all_digits, args.data)},
+        "mnist": {
+            "MNIST": (all_digits, args.data, True),
+            "MNIST, all rows in every move": (all_digits, args.data, False),
+        },
         "million": {"Sign, a part": (million, 20_000), "Sign": (million, 1_000_000)},
     }
     header = ["Fit", "n", "Converged", "Epochs", "Gradients", "Seconds", "Test loss", "Peak, MiB"]

@@ -126,6 +126,7 @@ def test_forward_and_backward_on_a_large_batch_go_in_chunks(monkeypatch):
     with Largest() as largest:
         torch.testing.assert_close(results(), expected)
     assert largest.numbers == 3000
+    torch.testing.assert_close(torch.func.grad(lambda x: net(x).square().sum())(x), expected[1][0])
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), id):
         net(x)
     assert sum(saved) < 200 * 100 / 2

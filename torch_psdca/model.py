@@ -68,8 +68,9 @@ class MeanFieldNet(nn.Module):
             )
         rows = inputs.reshape(-1, self.in_features).to(self.particles.dtype)
         length = max(1, EVALUATED_AT_ONCE // self.num_particles)
-        # A compiled or exported graph must hold for every batch size, so it has no chunks.
-        if torch.compiler.is_compiling() or len(rows) <= length:
+        # A compiled graph must hold for every batch size, and torch.func refuses checkpointing.
+        transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if transformed or len(rows) <= length:
             return self._outputs(rows, self.particles, self.log_weights)
         # The backward pass makes each chunk's features again, or autograd would keep them all.
         chunk = partial(checkpoint, self._outputs, use_reentrant=False, preserve_rng_state=False)

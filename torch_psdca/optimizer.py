@@ -1,5 +1,6 @@
 """PSDCA: the public face, and the `torch.optim` plumbing."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -261,7 +262,7 @@ class PSDCA(torch.optim.Optimizer):
     def gather(self) -> MeanFieldNet:
         """A new model with the particles of all ranks. Every rank must call it, and gets one."""
         with plain_mode(self._run.model):
-            return self._run.whole_model()
+            return copy.deepcopy(self._run.whole_model())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:

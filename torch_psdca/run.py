@@ -14,7 +14,7 @@ from torch_psdca.chunks import Chunked
 from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap, principal_directions
 from torch_psdca.features import Features
 from torch_psdca.memory import Budget
-from torch_psdca.model import MeanFieldNet, with_particles
+from torch_psdca.model import MeanFieldNet
 from torch_psdca.neurons import BuiltIn
 from torch_psdca.potential import Cloud, Potential
 from torch_psdca.problem import Problem
@@ -87,9 +87,8 @@ class Run:
         return state
 
     def whole_model(self) -> MeanFieldNet:
-        return with_particles(
-            self.model, self.model.particles.clone(), self.model.log_weights.clone()
-        )
+        """With the particles of all processes. Here that is the user's own."""
+        return self.model
 
     def problem(self, lambda1: float, lambda2: float) -> Problem:
         """The problem on the model's present device and dtype. The state follows it there."""
@@ -109,11 +108,8 @@ class Run:
         like = feature_map.inputs
         positions, features = state.cloud.positions.to(like), state.cloud.features
         held = isinstance(features, Features) and features.num_rows > 0
-        if (
-            held
-            and state.cloud.positions.dtype == like.dtype
-            and not isinstance(feature_map, Chunked)
-        ):
+        wanted = state.cloud.positions.dtype == like.dtype and not isinstance(feature_map, Chunked)
+        if held and wanted:
             features = features.like(part.to(like) for part in features)
         elif state.epoch:
             features = feature_map.features(positions)
@@ -126,9 +122,8 @@ class Run:
     def commit(self, problem: Problem, state: State, idle_steps: int = 0) -> None:
         """Make `state` the current one, and show it in the model."""
         model = self.model
-        log_weights = (
-            self._own_weights(state).shared(model.num_particles).to(model.log_weights.dtype)
-        )
+        log_weights = self._own_weights(state).shared(model.num_particles)
+        log_weights = log_weights.to(model.log_weights.dtype)
         moved = self._written is None or self._written[0] is not state.cloud
 
         def write() -> None:
