@@ -95,9 +95,9 @@ class Streamed:
         return self.last["pair"][1].clone()
 
     def mean_square(self, weights: Tensor) -> Tensor:
-        means, squares = self._by_rows(weights, Features.combine, Features.mean_square)
-        self.last["combine"] = (weights, means)
-        return squares
+        both = self._by_rows(weights, Features.combine, Features.mean_square)
+        self.last["combine"] = (weights, both[0])
+        return both[1]
 
     def row(self, index: int) -> Tensor:
         return self.rows(slice(index, index + 1)).dense()[:, 0]
