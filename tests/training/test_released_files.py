@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.fixtures.cases import CASES
+from tests.fixtures.cases import FORMAT_2 as CASES
 from tests.support import ROOT, fit_briefly
 from torch_psdca import PSDCA
 from torch_psdca.sklearn import estimators
