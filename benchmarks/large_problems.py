@@ -50,10 +50,10 @@ class Large:
             self.x.shape[1], num_particles=size, scale=self.scale, device=self.x.device
         )
 
-    def optimizer(self, model: MeanFieldNet, seed: int = 0, **options) -> PSDCA:
+    def optimizer(self, model: MeanFieldNet, seed: int = 0, kind=PSDCA, **options) -> PSDCA:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "targets reach")  # The teachers' noise does.
-            return PSDCA(model, (self.x, self.y), **self.objective, seed=seed, **options)
+            return kind(model, (self.x, self.y), **self.objective, seed=seed, **options)
 
     def mfld(self, model: MeanFieldNet, step_size: float, seed: int = 0) -> MFLD:
         with warnings.catch_warnings():
@@ -75,7 +75,7 @@ def sign(seed: int = 0) -> Large:
 
 def relu(seed: int = 0) -> Large:
     """Its optimum has two modes, which moves hardly ever cross."""
-    return Large(*teacher(torch.relu, 500, 50, seed), 1e-4, 1e-4, 0.05, 20.0, 10_000)
+    return Large(*teacher(torch.relu, 500, 50, seed), 1e-4, 1e-4, 0.05, 20.0, 30_000)
 
 
 def warm(seed: int = 0) -> Large:

@@ -2,14 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from unittest.mock import patch
 
 import torch
 
 from benchmarks import command, large_problems
 from benchmarks.race import clock
 from torch_psdca.core.potential import Potential
-from torch_psdca.samplers import momentum
+from torch_psdca.moves.momentum import Momentum
 
 EXTRA_STEPS, REPEATS = 8, 15
 
@@ -23,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     optimizer.fit(progress=False)
     problem, state = optimizer._problem(), optimizer._run.state
     potential, generator = Potential(problem, state.duals), torch.Generator(args.device)
-    positions, inputs = state.cloud.positions, problem.feature_map.inputs
+    positions, inputs = state.positions, problem.feature_map.inputs
     forward, backward = positions @ inputs.T, torch.empty_like(positions)
 
     def products() -> None:
@@ -31,8 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             torch.mm(torch.mm(positions, inputs.T, out=forward), inputs, out=backward)
 
     def move(steps: int) -> None:
-        with patch.object(momentum, "LEAPFROG_STEPS", steps):
-            momentum.Momentum().move(potential, state.cloud, state.step_size, generator)
+        Momentum(leapfrog_steps=steps).move(potential, problem.cloud(positions), 0.3, generator)
 
     def seconds(function: Callable, *arguments) -> float:
         start = clock(positions.device)
@@ -40,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return clock(positions.device) - start
 
     # A longer move less an ordinary one leaves the leapfrog steps alone.
-    usual = momentum.LEAPFROG_STEPS
+    usual = Momentum.leapfrog_steps
     samples = [
         (seconds(products), seconds(move, usual + EXTRA_STEPS) - seconds(move, usual))
         for _ in range(REPEATS)

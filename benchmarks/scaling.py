@@ -19,7 +19,6 @@ from benchmarks.large_problems import Large
 from benchmarks.memory import in_new_process, peak
 from torch_psdca import PSDCA, MeanFieldNet
 from torch_psdca.mnist import digits
-from torch_psdca.samplers import subsampling
 from torch_psdca.training.reporting import Logbook
 
 BASE = {"n": 1000, "d": 10, "M": 200}
@@ -92,11 +91,10 @@ def million(rows: int) -> list[object]:
     return whole_fit(replace(problem, x=problem.x[:rows], y=problem.y[:rows]), y_test)
 
 
-def all_digits(folder: Path, thinned: bool) -> list[object]:
+def all_digits(folder: Path) -> list[object]:
     train, test = digits.from_folder(folder, (2, 4), 11_800)
     problem = replace(large_problems.mnist(folder), x=train.x, y=train.y, x_test=test.x)
-    with patch.object(subsampling, "MOST_SHARE", subsampling.MOST_SHARE * thinned):
-        return whole_fit(problem, test.y)
+    return whole_fit(problem, test.y)
 
 
 def draw_growth(args) -> None:
@@ -130,10 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "mnist" in args.only and args.data is None:
         parser.error("mnist needs --data")
     fits = {
-        "mnist": {
-            "MNIST": (all_digits, args.data, True),
-            "MNIST, all rows in every move": (all_digits, args.data, False),
-        },
+        "mnist": {"MNIST": (all_digits, args.data)},
         "million": {"Sign, a part": (million, 20_000), "Sign": (million, 1_000_000)},
     }
     header = ["Fit", "n", "Converged", "Epochs", "Gradients", "Seconds", "Test loss", "Peak, MiB"]

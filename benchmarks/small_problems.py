@@ -7,13 +7,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from benchmarks.quadrature import Quadrature
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.checks.quadrature import Quadrature
 from torch_psdca.core.problem import Problem
 from torch_psdca.duals import Newton
 from torch_psdca.feature_maps import Autograd
-from torch_psdca.losses import resolve_loss
-from torch_psdca.neurons import Neuron, resolve_neuron
+from torch_psdca.losses import RowLoss, resolve_loss
+from torch_psdca.neurons import Neuron, kind_of, resolve_neuron
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +31,17 @@ class Small:
             1, num_particles=num_particles, scale=self.scale, neuron=self.neuron, **options
         )
 
-    def optimizer(self, model: MeanFieldNet, data=None, **options) -> PSDCA:
+    def optimizer(self, model: MeanFieldNet, data=None, kind=PSDCA, **options) -> PSDCA:
         settings = {"loss": self.loss, "lambda1": self.lambda1, "lambda2": self.lambda2, "seed": 0}
-        return PSDCA(model, (self.x, self.y) if data is None else data, **settings | options)
+        return kind(model, (self.x, self.y) if data is None else data, **settings | options)
 
     @cached_property
     def problem(self) -> Problem:
-        feature_map = Autograd(resolve_neuron(self.neuron, 1), self.x.double(), 1, self.scale)
-        targets = self.y.double()[:, None]
-        return Problem(feature_map, targets, resolve_loss(self.loss), self.lambda1, self.lambda2)
+        feature_map = Autograd(
+            kind_of(resolve_neuron(self.neuron, 1)), self.x.double(), 1, self.scale
+        )
+        loss = RowLoss(resolve_loss(self.loss), self.y.double()[:, None])
+        return Problem(feature_map, loss, self.lambda1, self.lambda2)
 
     @cached_property
     def quadrature(self) -> Quadrature:
@@ -48,7 +50,7 @@ class Small:
     @cached_property
     def duals(self) -> Tensor:
         """The optimal g. Its exact gap vouches for it, whichever update found it."""
-        start = torch.zeros_like(self.problem.targets)
+        start = torch.zeros_like(self.problem.loss.targets)
         for duals, gap in islice(self.quadrature.ascend(start, torch.Generator(), Newton()), 500):
             if gap < 1e-12:
                 return duals

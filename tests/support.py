@@ -11,9 +11,11 @@ from benchmarks.small_problems import SMALL
 from torch_psdca import PSDCA, MeanFieldNet
 from torch_psdca.core.problem import Problem
 from torch_psdca.feature_maps import Autograd
-from torch_psdca.losses import resolve_loss
-from torch_psdca.neurons import resolve_neuron
+from torch_psdca.losses import RowLoss, resolve_loss
+from torch_psdca.neurons import kind_of, resolve_neuron
+from torch_psdca.optimizer import with_tuning
 from torch_psdca.samplers import MALA, ULA
+from torch_psdca.solvers.tuning import Tuning
 
 ROOT = Path(__file__).parent.parent
 WAVE, SIDES = SMALL["wave"], SMALL["sides"]
@@ -35,6 +37,14 @@ class Cosine:
         return torch.cos(particles[:, :-1] @ inputs.T + particles[:, -1:])
 
 
+def tuned(**changes):
+    return with_tuning(Tuning(**changes))
+
+
+def phase(optimizer):
+    return optimizer.state_dict()["psdca"]["state"]["phase"]
+
+
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
@@ -44,11 +54,11 @@ def sample(rows=24, width=3, seed=0):
     return x, 0.8 * torch.tanh(x.sum(1))
 
 
-def build(data=None, *, width=3, particles=200, model=None, **options):
+def build(data=None, *, width=3, particles=200, model=None, kind=PSDCA, **options):
     """A small model and its optimizer."""
     model = MeanFieldNet(width, num_particles=particles) if model is None else model
     settings = {"loss": "squared", "lambda1": 1e-2, "lambda2": 1e-2, "seed": 0} | options
-    return model, PSDCA(model, sample(width=width) if data is None else data, **settings)
+    return model, kind(model, sample(width=width) if data is None else data, **settings)
 
 
 def snapshot(model, optimizer):
@@ -75,8 +85,8 @@ def fit_briefly(optimizer, max_epochs, **options):
 def make_problem(x, y, loss="squared", lambda1=1e-2, lambda2=1e-2, scale=1.0, neuron=None):
     targets = y.double().reshape(len(y), -1)
     outputs = targets.shape[1]
-    feature_map = Autograd(resolve_neuron(neuron, outputs), x, outputs, scale)
-    return Problem(feature_map, targets, resolve_loss(loss), lambda1, lambda2)
+    feature_map = Autograd(kind_of(resolve_neuron(neuron, outputs)), x, outputs, scale)
+    return Problem(feature_map, RowLoss(resolve_loss(loss), targets), lambda1, lambda2)
 
 
 def events(folder):

@@ -73,10 +73,10 @@ def test_an_update_never_lowers_the_dual_on_its_particles(seed, update):
 
     def dual(g):
         log_mean = (-h @ g.flatten() / (len(x) * problem.lambda2)).logsumexp(0)
-        return -problem.loss.conjugate(g, problem.targets).mean() - problem.lambda2 * log_mean
+        return -problem.loss.conjugate(g).mean() - problem.lambda2 * log_mean
 
     features = problem.feature_map.features(particles)
-    duals, weights = torch.zeros_like(problem.targets), Weights.equal(len(h), h.device)
+    duals, weights = torch.zeros_like(problem.loss.targets), Weights.equal(len(h), h.device)
     start = dual(duals)
     for _ in range(15):
         before, rows = dual(duals), torch.tensor([pick.randrange(len(x))])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_psdca.data.arrays import checked_rows
 from torch_psdca.data.standard import Standard
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.neurons import BuiltIn, evaluate
+from torch_psdca.neurons import kind_of
 from torch_psdca.tensors import as_tensor
 from torch_psdca.training.context import plain_mode
 
@@ -20,11 +20,7 @@ def singular_values(model: MeanFieldNet) -> Tensor:
 
     Their squares are the eigenvalues of E[wwᵀ], so they do not grow with the particle count.
     """
-    if not isinstance(model.neuron, BuiltIn):
-        raise TypeError(
-            f"singular_values needs a built-in neuron: it cannot tell which parameters of "
-            f"{type(model.neuron).__name__} are the first layer's"
-        )
+    kind_of(model.neuron).built_in("singular_values")
     with plain_mode(model):
         layer = _root_weights(model)[:, None] * model.particles[:, : model.in_features]
         values: Tensor = torch.linalg.svdvals(layer)
@@ -58,7 +54,7 @@ def _root_weights(model: MeanFieldNet) -> Tensor:
 
 def _kernel_factor(model: MeanFieldNet, inputs: Tensor) -> Tensor:
     """F, `[M, n]` or `[M·K, n]`, such that FᵀF is the kernel, summed over the outputs."""
-    activations, gates = evaluate(model.neuron, model.particles, inputs, model.out_features, 1.0)
+    activations, gates = kind_of(model.neuron).factors(model.particles, inputs, model.out_features)
     if activations.shape[2] == 1:
         gates = gates.norm(dim=1, keepdim=True)
     scaled = activations * (_root_weights(model)[:, None] * gates)[:, None]

@@ -15,11 +15,8 @@ PROBED_ROWS = 32  # More measure the particles' spread more evenly, at more cost
 class FeatureSet(Protocol):
     """Features that are held as `Features` holds them, or in chunks, or across processes."""
 
-    def __iter__(self) -> Iterator[Tensor]:
-        """The tensors with one entry a particle, which must follow their particles."""
-
-    def like(self, parts: Iterator[Tensor]) -> "FeatureSet":
-        """The features that other such tensors stand for."""
+    def take(self, parents: Tensor) -> "FeatureSet":
+        """Those of these particles."""
 
     @property
     def num_rows(self) -> int: ...
@@ -49,8 +46,8 @@ class Features(NamedTuple):
     activations: Tensor
     gates: Tensor
 
-    def like(self, parts: Iterator[Tensor]) -> "Features":
-        return Features(*parts)
+    def take(self, parents: Tensor) -> "Features":
+        return Features(*(values.index_select(0, parents) for values in self))
 
     @property
     def num_rows(self) -> int:
@@ -88,11 +85,6 @@ class Features(NamedTuple):
     def dense(self) -> Tensor:
         """h, `[M, n, K]`."""
         return self.activations * self.gates[:, None]
-
-
-def no_features() -> Features:
-    """Stands in for features that have yet to be made."""
-    return Features(torch.empty(0, 0, 0), torch.empty(0, 0))
 
 
 def probe(features: FeatureSet) -> Tensor:

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
-from torch_psdca.neurons import BuiltIn, Gated, Neuron, Tanh, evaluate, resolve_neuron
+from torch_psdca.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
 from torch_psdca.sequential import sequential
 from torch_psdca.standardisation import Standardisation
 from torch_psdca.tensors import Names, as_tensor, column_names, require_same_columns
 
 EVALUATED_AT_ONCE = 2**24  # Particles × rows in `forward`. Fewer take less memory, in more calls.
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
-NEURON_CODES: dict[type, int] = {Tanh: 1, Gated: 2}  # In a state_dict. A user's own neuron is 0.
 
 
 class MeanFieldNet(nn.Module):
@@ -94,7 +93,7 @@ class MeanFieldNet(nn.Module):
         if "layout" in state:
             inputs, outputs, code = state["layout"].round().long().tolist()
         else:
-            inputs, outputs, code = particles.shape[1] - 1, 1, NEURON_CODES[Tanh]
+            inputs, outputs, code = particles.shape[1] - 1, 1, NAMED["tanh"].code
             warnings.warn(
                 "this state_dict is from a release that stored no scale or sizes. It is taken to "
                 "have scale=1 and one tanh output, as the MNIST command's has. For any other, "
@@ -103,7 +102,7 @@ class MeanFieldNet(nn.Module):
             )
         if neuron is None and not code:
             raise ValueError("this state_dict is of a model with its own neuron. Pass it as neuron")
-        neuron = neuron or {number: kind() for kind, number in NEURON_CODES.items()}[code]
+        neuron = neuron or {kind.code: kind for kind in NAMED.values()}[code]
         with torch.random.fork_rng(devices=[]):
             model = cls(
                 inputs,
@@ -162,7 +161,7 @@ class MeanFieldNet(nn.Module):
                 stacklevel=2,
             )
         if self._is_copy and not self.particles.is_meta:
-            written, now = torch.stack([self._signature, signature(self.particles)]).tolist()
+            written, now = torch.stack([self._signature, _signature(self.particles)]).tolist()
             if written and abs(now / written - 1) > 4 * max(torch.finfo(rows.dtype).eps, 1e-5):
                 self._is_copy = False
                 warnings.warn(
@@ -173,7 +172,7 @@ class MeanFieldNet(nn.Module):
                 )
 
     def _outputs(self, rows: Tensor, particles: Tensor, log_weights: Tensor) -> Tensor:
-        features = evaluate(self.neuron, particles, rows, self.out_features, self.scale)
+        features = evaluate(kind_of(self.neuron), particles, rows, self.out_features, self.scale)
         return features.combine(log_weights.softmax(0)).contiguous()
 
     def extra_repr(self) -> str:
@@ -198,7 +197,7 @@ class MeanFieldNet(nn.Module):
         return Standardisation(self.in_features, self.out_features, self.log_weights)
 
     def _layout(self) -> list[int]:
-        return [self.in_features, self.out_features, NEURON_CODES.get(type(self.neuron), 0)]
+        return [self.in_features, self.out_features, kind_of(self.neuron).code]
 
 
 # Pickles name these two hooks, so they must keep their names.
@@ -245,7 +244,7 @@ def _comes_from_parameters(values: Tensor) -> bool:
     return False
 
 
-def signature(particles: Tensor) -> Tensor:
+def _signature(particles: Tensor) -> Tensor:
     """It is not linear, so the mean of several signatures is not that of the mean particles."""
     norm: Tensor = torch.linalg.vector_norm(particles.detach()[:16])
     return norm
@@ -253,13 +252,9 @@ def signature(particles: Tensor) -> Tensor:
 
 def built_in_layers(model: MeanFieldNet) -> tuple[Tensor, Tensor]:
     """Each particle's w and b, and its gates times the scale, in float64 on the CPU."""
-    if not isinstance(model.neuron, BuiltIn):
-        raise TypeError(
-            f"only a built-in neuron has a form in stock layers, and {type(model.neuron).__name__} "
-            "is not one. torch.export takes the model itself"
-        )
+    neuron = kind_of(model.neuron).built_in("a form in stock layers")
     particles, split = model.particles.detach().cpu().double(), model.in_features + 1
-    return particles[:, :split], model.scale * model.neuron.gates(particles[:, split:])
+    return particles[:, :split], model.scale * neuron.gates(particles[:, split:])
 
 
 def is_trained(model: MeanFieldNet) -> bool:
@@ -277,3 +272,22 @@ def with_particles(model: MeanFieldNet, particles: Tensor, log_weights: Tensor) 
     result = copy.deepcopy(model, replaced)
     result.num_particles, result._signature = len(particles), torch.zeros_like(model._signature)
     return result
+
+
+def standard_outputs(model: MeanFieldNet, rows: Tensor) -> Tensor:
+    """From standardised inputs to standardised outputs."""
+    return model._standard(rows)
+
+
+def trained_columns(model: MeanFieldNet) -> Names:
+    return model._columns
+
+
+def mark_written(model: MeanFieldNet, columns: Names) -> None:
+    """An optimizer has written the particles, which it trained on these columns."""
+    model._signature, model._columns = _signature(model.particles), columns
+
+
+def expect_gradients(model: MeanFieldNet, from_layers: bool) -> None:
+    """Whether its optimizer knows of trainable layers before it. If not, they get a warning."""
+    model._lacks_backbone = not from_layers

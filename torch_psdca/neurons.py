@@ -19,11 +19,59 @@ class Neuron(Protocol):
         """Map particles `[M, p]` and inputs `[n, d]` to `[M, n]` or `[M, n, K]`, within ±1."""
 
 
-class BuiltIn(ABC):
-    """gate_k(r)·tanh(w·x + b) for output k. A particle is w, b and then r, its tail."""
+class Kind(ABC):
+    """A neuron, with what training may assume of it.
+
+    Attributes:
+        name: What a checkpoint calls it, and `code` what a model's `state_dict` does.
+        closed_form: Whether it is a `BuiltIn`, which needs no autograd and no checks.
+    """
+
+    name: str
+    code, closed_form = 0, False
 
     @abstractmethod
     def num_parameters(self, in_features: int, out_features: int) -> int: ...
+
+    @abstractmethod
+    def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
+        """Its values, at a scale of 1. Differentiable."""
+
+    def built_in(self, use: str) -> "BuiltIn":
+        if not isinstance(self, BuiltIn):
+            raise TypeError(f"{use} needs a built-in neuron, and {self!r} is not one")
+        return self
+
+
+class Custom(Kind):
+    """A user's bounded neuron."""
+
+    def __init__(self, neuron: Neuron) -> None:
+        self.neuron, self.name = neuron, type(neuron).__name__.lower()
+
+    def num_parameters(self, in_features: int, out_features: int) -> int:
+        return self.neuron.num_parameters(in_features, out_features)
+
+    def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
+        values = self.neuron(particles, inputs)
+        expected = (particles.shape[0], inputs.shape[0], out_features)
+        activations = values[:, :, None] if values.ndim == 2 else values
+        if activations.shape != expected:
+            raise ValueError(
+                f"the neuron returned shape {tuple(values.shape)}, where [particles, rows, "
+                f"outputs] is {expected}"
+            )
+        gates = particles.new_ones(expected[0], out_features)
+        return Features(activations.to(particles.dtype), gates)
+
+    def __repr__(self) -> str:
+        return type(self.neuron).__name__
+
+
+class BuiltIn(Kind):
+    """gate_k(r)·tanh(w·x + b) for output k. A particle is w, b and then r, its tail."""
+
+    closed_form = True
 
     @abstractmethod
     def gates(self, tails: Tensor) -> Tensor:
@@ -49,7 +97,7 @@ class BuiltIn(ABC):
         product: Tensor = torch.ops.aten.tanh_backward(values, activations)
         return product
 
-    def factors(self, particles: Tensor, inputs: Tensor) -> Features:
+    def factors(self, particles: Tensor, inputs: Tensor, out_features: int = 1) -> Features:
         width = inputs.shape[1]
         activations = torch.addmm(particles[:, width, None], particles[:, :width], inputs.T).tanh()
         return Features(activations[:, :, None], self.gates(particles[:, width + 1 :]))
@@ -59,11 +107,13 @@ class BuiltIn(ABC):
         return (activations * gates[:, None]).squeeze(2)
 
     def __repr__(self) -> str:
-        return repr(type(self).__name__.lower())
+        return repr(self.name)
 
 
 class Tanh(BuiltIn):
     """tanh(w·x + b)."""
+
+    name, code = "tanh", 1
 
     def num_parameters(self, in_features: int, out_features: int) -> int:
         if out_features != 1:
@@ -86,6 +136,8 @@ class Tanh(BuiltIn):
 class Gated(BuiltIn):
     """tanh(r_k)·tanh(w·x + b) for output k."""
 
+    name, code = "gated", 2
+
     def num_parameters(self, in_features: int, out_features: int) -> int:
         return in_features + 1 + out_features
 
@@ -100,36 +152,29 @@ class Gated(BuiltIn):
         return gates @ duals.T, (activations[:, :, 0] @ duals) * self.gate_slopes(gates, scale)
 
 
-_NAMED: dict[str, type[Tanh | Gated]] = {"tanh": Tanh, "gated": Gated}
+NAMED: dict[str, BuiltIn] = {neuron.name: neuron for neuron in (Tanh(), Gated())}
 
 
 def resolve_neuron(neuron: str | Neuron | None, out_features: int) -> Neuron:
     if neuron is None:
         neuron = "tanh" if out_features == 1 else "gated"
     if isinstance(neuron, str):
-        if neuron not in _NAMED:
-            raise ValueError(f"neuron must be one of {list(_NAMED)} or an object, got {neuron!r}")
-        return _NAMED[neuron]()
+        if neuron not in NAMED:
+            raise ValueError(f"neuron must be one of {list(NAMED)} or an object, got {neuron!r}")
+        return NAMED[neuron]
     for method in ("num_parameters", "__call__"):
         if not callable(getattr(neuron, method, None)):
             raise TypeError(f"the neuron {type(neuron).__name__} lacks the method {method}")
     return neuron
 
 
+def kind_of(neuron: Neuron) -> Kind:
+    return neuron if isinstance(neuron, Kind) else Custom(neuron)
+
+
 def evaluate(
-    neuron: Neuron, particles: Tensor, inputs: Tensor, out_features: int, scale: float
+    neuron: Kind, particles: Tensor, inputs: Tensor, out_features: int, scale: float
 ) -> Features:
-    """h_i(θ_m) = scale·neuron(θ_m, x_i), for any neuron. Differentiable."""
-    if isinstance(neuron, BuiltIn):
-        activations, gates = neuron.factors(particles, inputs)
-        return Features(activations, scale * gates)
-    values = neuron(particles, inputs)
-    expected = (particles.shape[0], inputs.shape[0], out_features)
-    activations = values[:, :, None] if values.ndim == 2 else values
-    if activations.shape != expected:
-        raise ValueError(
-            f"the neuron returned shape {tuple(values.shape)}, where [particles, rows, outputs] "
-            f"is {expected}"
-        )
-    gates = particles.new_full((expected[0], out_features), scale)
-    return Features(activations.to(particles.dtype), gates)
+    """h_i(θ_m) = scale·neuron(θ_m, x_i)."""
+    activations, gates = neuron.factors(particles, inputs, out_features)
+    return Features(activations, scale * gates)

@@ -24,12 +24,14 @@ from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive, predictive
 from torch_psdca.duals.base import DualUpdate
 from torch_psdca.losses import LossChoice
-from torch_psdca.model import MeanFieldNet, is_trained
-from torch_psdca.samplers import SAGALD
-from torch_psdca.samplers.base import Sampler
+from torch_psdca.model import MeanFieldNet, expect_gradients, is_trained
+from torch_psdca.moves.base import Sampler
+from torch_psdca.moves.stochastic import SAGALD
+from torch_psdca.neurons import kind_of
 from torch_psdca.sharding.agreement import require_one_problem
 from torch_psdca.sharding.ranks import GroupRanks
 from torch_psdca.solvers.build import build_solver
+from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.training import schema
 from torch_psdca.training.certification import certificate
 from torch_psdca.training.checkpoint import Checkpoint
@@ -77,6 +79,8 @@ class PSDCA(torch.optim.Optimizer):
             their inputs, and each epoch fits the model to their present outputs.
     """
 
+    _tuning = Tuning()
+
     def __init__(
         self,
         model: MeanFieldNet,
@@ -100,13 +104,26 @@ class PSDCA(torch.optim.Optimizer):
         model = trainable(model, "PSDCA")
         lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
-        lr = non_negative("lr", lr)
+        lr, settings = (
+            non_negative("lr", lr),
+            {"lambda1": lambda1, "lambda2": lambda2, "seed": seed},
+        )
+        self._given = {name for name, value in settings.items() if value is not None}
         limit = None if memory_limit is None else positive("memory_limit", memory_limit)
         own = model.num_particles
         ranks = Ranks(own) if process_group is None else GroupRanks(process_group, own)
         ranks.require_same({"lambda1": lambda1, "lambda2": lambda2, "warm_start": bool(warm_start)})
         budget = Budget(model, ranks.total, limit, table=isinstance(sampler, SAGALD))
-        solver = build_solver(ranks, seed, sampler, dual_update, resample_every, particle_schedule)
+        solver = build_solver(
+            kind_of(model.neuron),
+            ranks,
+            seed,
+            self._tuning,
+            sampler,
+            dual_update,
+            resample_every,
+            particle_schedule,
+        )
         with plain_mode(model):
             source = Source.read(budget, data, loss, sample_weight, backbone)
             rows, kept = source.rows(), Standard.of(model) if warm_start else None
@@ -116,8 +133,8 @@ class PSDCA(torch.optim.Optimizer):
             self._run = Run(budget, source, rows, standard, solver, bool(warm_start))
             if process_group is not None:
                 require_one_problem(self._run)
-        model._lacks_backbone = backbone is None
-        self._seed, self._logbook = seed, Logbook()
+        expect_gradients(model, from_layers=backbone is not None)
+        self._logbook = Logbook()
         super().__init__([model.particles], {"lambda1": lambda1, "lambda2": lambda2, "lr": lr})
         self.state[model.particles] = {schema.KEY: ()}  # Tools take a step to fill an empty one.
 
@@ -148,7 +165,7 @@ class PSDCA(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 value = closure()
-        run.require_own_weights()
+        run.writer.require_own_weights()
         batches = run.source.batches
         self._require_same(indices=rows, batches=batches)
         if rows is None and run.idle_steps:
@@ -162,8 +179,8 @@ class PSDCA(torch.optim.Optimizer):
                 state = run.solver.epoch(problem, run.state, self._lr())
                 run.commit(problem, state, max(batches - 1 - early, 0))
             elif len(rows):
-                problem = self._prepared(follow=run.state.sweep.pending == 0)
-                rows = rows.to(problem.targets.device)
+                problem = self._prepared(follow=not run.solver.mid_epoch(run.state))
+                rows = rows.to(problem.device)
                 run.commit(problem, run.solver.update_rows(problem, run.state, rows, self._lr()))
         return value
 
@@ -191,23 +208,6 @@ class PSDCA(torch.optim.Optimizer):
             iterate: `"last"` ends on the final model, and `"random"` on a recent one at random.
             validation: Held-out rows, in any form that `data` takes, to score after every epoch.
         """
-        result, warning = self._fit(
-            max_epochs, tol, writer, progress, checkpoint, iterate, validation
-        )
-        if warning:
-            warnings.warn(warning, stacklevel=2)
-        return result
-
-    def _fit(
-        self,
-        max_epochs: int,
-        tol: float | None,
-        writer: "SummaryWriter | None",
-        progress: bool,
-        checkpoint: str | os.PathLike[str] | None,
-        iterate: str,
-        validation: loaders.Data | None,
-    ) -> tuple[FitResult, str | None]:
         max_epochs = count("max_epochs", max_epochs)
         tol = None if tol is None else non_negative("tol", tol)
         if iterate not in ENDINGS:
@@ -226,7 +226,10 @@ class PSDCA(torch.optim.Optimizer):
             held_out = None if validation is None else run.source.other(validation)
             done = Progress()
             if file:
-                done = file.resume(lambda: self._problem().feature_map, self._seed)
+                changed = {
+                    k for k, v in _checked(self.param_groups[0]).items() if v != self.defaults[k]
+                }
+                done = file.resume(self._given | changed)
             self._prepared()
             fit = Fit(
                 run,
@@ -238,7 +241,10 @@ class PSDCA(torch.optim.Optimizer):
                 held_out,
             )
             with reporter(run, progress, writer, self._logbook) as report:
-                return fit.train(done, report, file)
+                result, warning = fit.train(done, report, file)
+        if warning:
+            warnings.warn(warning, stacklevel=2)
+        return result
 
     def fit_path(
         self,
@@ -272,7 +278,7 @@ class PSDCA(torch.optim.Optimizer):
     def duality_gap(self) -> float:
         """The gap's first term, as the last epoch measured it, or at the prior before that."""
         state = self._run.state
-        return state.reading.gap if state.active else self._record().duality_gap
+        return state.info.gap if state.active else self._record().duality_gap
 
     def certify(self) -> Certificate:
         """Estimate the whole duality gap, and how far the predictions are from the optimum's.
@@ -327,7 +333,7 @@ class PSDCA(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_run", "_seed", "_logbook")}
+        own = {name: getattr(self, name) for name in ("_run", "_given", "_logbook")}
         return super().__getstate__() | own
 
     def _store(self, state_dict: dict[str, Any]) -> None:
@@ -385,6 +391,11 @@ class PSDCA(torch.optim.Optimizer):
         with plain_mode(self._run.model):
             run = self._run if self._run.state.active else self._present()
             return run.record(run.problem(*self._settings()[:2]))
+
+
+def with_tuning(tuning: Tuning) -> type[PSDCA]:
+    """For the ablation and the tests."""
+    return type("PSDCA", (PSDCA,), {"_tuning": tuning})
 
 
 def _checked(group: dict[str, Any]) -> dict[str, float]:

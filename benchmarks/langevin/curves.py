@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.langevin.tasks import Task
+from torch_psdca.moves.langevin import Langevin
+from torch_psdca.moves.posterior import Posterior
 from torch_psdca.samplers import SAGALD, SGLD, SVRGLD
-from torch_psdca.samplers.langevin import Langevin
-from torch_psdca.samplers.posterior import Posterior
 from torch_psdca.samplers.tracing import Traced
 
 STEPS = [10 ** (k / 2) for k in range(-7, 5)]  # Times 1/n.
@@ -87,7 +87,7 @@ def best_step(task: Task, sampler: Langevin, chains: int) -> Curve:
     start = task.initial.flatten().repeat(len(sizes), 1)
     total, sums, passes, losses = start.double() * 0, [(0, 0)], [], []
     due = 1 / POINTS_A_PASS
-    for step, (positions, _) in enumerate(OnGrid(**vars(sampler))._chain(target, start, generator)):
+    for step, (positions, _) in enumerate(OnGrid(**vars(sampler)).chain(target, start, generator)):
         total += positions
         if target.touched <= due * task.rows * len(sizes):
             continue

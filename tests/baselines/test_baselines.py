@@ -31,7 +31,7 @@ def test_a_noisy_baseline_reaches_the_optimum(small, kind, settings, steps, work
     for _ in range(steps):
         rival.step()
         predictions.append(model(small.x).detach()[:, 0])
-    # One step's particles alone have a noise of up to 0.7/√4096.
+    # One step's particles have a noise of up to 0.7/√4096, which is over the tolerance.
     assert rms(torch.stack(predictions[steps // 2 :]).mean(0) - small.predictions) < 0.01
     assert rival.gradient_evaluations == work
 

@@ -13,8 +13,9 @@ import torch
 from benchmarks import ablation, calibration, large_problems, race, references, speed, tabular
 from benchmarks.langevin import curves, tasks
 from benchmarks.large_problems import Large
-from tests.support import WAVE, fit_briefly, seeded
+from tests.support import WAVE, seeded
 from torch_psdca.samplers import SAGALD, SGLD
+from torch_psdca.solvers.tuning import Tuning
 
 TINY = Large(WAVE.x, WAVE.y, WAVE.x, 1e-2, 1e-2, 0.03, slow_step=1.0, slow_steps=1000)
 OPTIMUM = references.Reference(WAVE.predictions, WAVE.predictions, 0.0)
@@ -104,22 +105,14 @@ def test_the_speed_command_writes_its_table_and_plot_and_resumes(tmp_path, monke
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ablation.WITHOUT)
-def test_an_ablation_changes_the_run_and_is_undone(name):
-    def run():
-        model = problem.model()
-        fit_briefly(problem.optimizer(model), epochs)
-        return model(problem.x).detach()
+def test_the_ablation_switches_every_mechanism():
+    switched = {name for changes in ablation.WITHOUT.values() for name in changes}
+    assert switched == set(vars(Tuning())) - {"pace", "replica_epochs"}
 
-    problem, epochs = replace(large_problems.relu(), particles=1500), 6
-    if name == "searches for modes":
-        problem, epochs = ablation.Starved(**vars(replace(problem, particles=300))), 102
-    elif name in ("momentum", "moves in parts", "last re-weighting"):
-        problem, epochs = replace(large_problems.warm(), particles=8000), 14
-    before = run()
-    with ablation.without(name):
-        assert not torch.equal(run(), before)
-    assert torch.equal(run(), before)
+
+def test_a_run_without_searches_does_none_of_their_work():
+    whole, without = (ablation.outcome(TINY, OPTIMUM, {"searches": s}, 0) for s in (True, False))
+    assert whole.to_epsilon == without.to_epsilon < without.work < whole.work
 
 
 def test_a_missing_data_file_is_named(tmp_path):

@@ -15,10 +15,10 @@ from tests.support import (
     build,
     snapshot,
     stepped,
+    tuned,
 )
 from torch_psdca import MeanFieldNet
 from torch_psdca.samplers import MALA, ULA
-from torch_psdca.solvers import replica, tuned
 
 PROBLEMS = SMALL | {"own neuron": replace(WAVE, neuron=Cosine())}
 
@@ -41,11 +41,10 @@ def test_it_covers_the_true_error_early_and_late(name, method):
 
 @pytest.mark.parametrize("small", [WAVE, SIDES], ids=["squared", "logistic"])
 @pytest.mark.parametrize("steps", [0, 2])
-def test_with_mixed_particles_the_gap_is_that_of_quadrature(small, steps, monkeypatch):
-    monkeypatch.setattr(tuned, "_transportable", lambda _: False)
-    monkeypatch.setattr(replica, "MOST_EPOCHS", 0)  # That leaves the gap's own bound.
+def test_with_mixed_particles_the_gap_is_that_of_quadrature(small, steps):
+    kind = tuned(transport=False, replica_epochs=0)  # That leaves the gap's own bound.
     model = small.model(16384)
-    optimizer = small.optimizer(model, particle_schedule=lambda _: model.num_particles)
+    optimizer = small.optimizer(model, kind=kind)
     duals = stepped(model, optimizer, steps)[2].double()[:, None]
     certificate = optimizer.certify()
     exact = small.quadrature.primal(duals) - small.quadrature.dual(duals)
@@ -55,7 +54,8 @@ def test_with_mixed_particles_the_gap_is_that_of_quadrature(small, steps, monkey
     assert certificate.loss_term == pytest.approx(exact, abs=4 * certificate.gap_standard_error)
     assert certificate.sampling_term < 4 * certificate.sampling_term_standard_error
     least = 1 if small is WAVE else math.e / (1 + math.e) ** 2
-    bound = math.sqrt(2 * certificate.gap / (least + small.lambda2))
+    gap = certificate.gap + 2 * certificate.gap_standard_error
+    bound = math.sqrt(2 * gap / (least + small.lambda2))
     assert certificate.prediction_error == pytest.approx(bound)
 
 
@@ -67,7 +67,6 @@ def test_particles_that_do_not_stand_for_the_duals_show_in_the_sampling_term():
     mixed, saved = optimizer.certify(), optimizer.state_dict()
     state = saved["psdca"]["state"]
     state["positions"] *= 30
-    state["activations"] = state["activations"][:0, :0]
     optimizer.load_state_dict(saved)
     wide = optimizer.certify()
     assert wide.sampling_term > 10 * WAVE.lambda2 > 50 * mixed.sampling_term
@@ -103,10 +102,10 @@ def test_one_particle_and_several_outputs(particles, outputs):
     assert all(0 <= value < math.inf for value in optimizer.certify())
 
 
-def test_it_costs_no_more_than_a_few_fits():
+def test_it_costs_at_most_one_fit_and_a_half():
     _, optimizer = build(particles=1000)
     optimizer.fit(progress=False)
-    assert optimizer.certify().gradient_evaluations < 3 * optimizer.gradient_evaluations
+    assert optimizer.certify().gradient_evaluations < 1.5 * optimizer.gradient_evaluations
 
 
 def test_on_converged_runs_it_covers_the_truth_within_a_factor_of_five():

@@ -7,15 +7,15 @@ from itertools import islice
 import pytest
 import torch
 
+from benchmarks.quadrature import Quadrature
 from tests.support import SIDES, WAVE, make_problem, sample, seeded
-from torch_psdca.checks.quadrature import Quadrature
 
 
 @pytest.mark.parametrize("width", [1, 2])
 def test_the_prior_has_its_closed_form(width):
     x, y = sample(6, width)
     problem = make_problem(x.double(), y, lambda1=0.3, lambda2=0.02)
-    quadrature, zero = Quadrature(problem), torch.zeros_like(problem.targets)
+    quadrature, zero = Quadrature(problem), torch.zeros_like(problem.loss.targets)
     dual = -0.02 * (width + 1) / 2 * math.log(2 * math.pi * 0.02 / 0.6)
     assert quadrature.dual(zero) == pytest.approx(dual, abs=1e-12)
     assert quadrature.primal(zero) == pytest.approx(
@@ -28,7 +28,7 @@ def test_predictions_are_the_duals_gradient_and_do_not_depend_on_the_grid():
     step = 1e-5 * torch.randn(duals.shape, generator=seeded(), dtype=torch.float64)
     quadrature = WAVE.quadrature
     predictions = quadrature.predictions(duals)
-    slope = (predictions - duals - WAVE.problem.targets) / len(duals)
+    slope = (predictions - duals - WAVE.problem.loss.targets) / len(duals)
     change = (quadrature.dual(duals + step) - quadrature.dual(duals - step)) / 2
     assert change == pytest.approx(float((slope * step).sum()), rel=1e-6)
     other = Quadrature(WAVE.problem, nodes=301, radius=11).predictions(duals)
@@ -41,8 +41,11 @@ def test_predictions_are_the_duals_gradient_and_do_not_depend_on_the_grid():
     ids=["squared", "logistic", "three parameters"],
 )
 def test_the_gap_falls_linearly_at_least_at_the_papers_rate(small, smoothness):
-    quadrature, rows = small.quadrature, len(small.x)
-    start = torch.zeros_like(small.problem.targets)
+    quadrature, rows = (
+        Quadrature(small.problem, nodes=61 if small.neuron == "gated" else None),
+        len(small.x),
+    )
+    start = torch.zeros_like(small.problem.loss.targets)
     first = quadrature.primal(start) - quadrature.dual(start)
     rate = rows / (2 * (rows + smoothness / small.lambda2))  # For a pass of n steps.
     allowed = math.ceil(math.log(first / 1e-10) / rate)

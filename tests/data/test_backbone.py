@@ -43,6 +43,7 @@ def test_training_the_backbone_beats_leaving_it_frozen(scale):
     x, y = sine(300, seed=1)
     frozen, trained = Training(scale), Training(scale).train(120)
     assert all(run.psdca.fit(progress=False).converged for run in (frozen, trained))
+    # The frozen head is fitted to its optimum too, and four random features lose little of x.
     assert rms(trained.predict(x) - y) < 0.8 * rms(frozen.predict(x) - y)
 
 

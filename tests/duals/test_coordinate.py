@@ -5,7 +5,7 @@ from tests.support import make_problem, seeded
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.coordinate import Coordinate, maximise, maximise_coupled
 from torch_psdca.features import Features
-from torch_psdca.losses import resolve_loss
+from torch_psdca.losses import RowLoss, resolve_loss
 
 
 def test_a_dual_raised_by_n_lambda2_tilts_the_weights_by_the_features():
@@ -40,7 +40,7 @@ def test_the_logistic_solve_matches_bisection(stiffness):
         s = (low + high) / 2
         rising = -s.logit() - f - stiffness * (s - start) > 0
         low, high = torch.where(rising, s, low), torch.where(rising, high, s)
-    best, _ = maximise(resolve_loss("logistic"), f, -start, torch.ones_like(f), stiffness)
+    best, _ = maximise(RowLoss(resolve_loss("logistic"), torch.ones_like(f)), f, -start, stiffness)
     torch.testing.assert_close(best, -s, atol=1e-10, rtol=0)
 
 
@@ -49,10 +49,12 @@ def test_the_softmax_solve_on_two_classes_is_the_logistic_one(stiffness):
     f = torch.cat([torch.tensor([40.0, -40, 0]), 5 * torch.randn(60, generator=seeded())])
     start = torch.cat([torch.tensor([1.0, 0, 0]), torch.rand(60, generator=seeded(1))])
     f, start, signs = f.double()[:, None], start.double()[:, None], torch.tensor([1.0, -1])
-    expected, _ = maximise(resolve_loss("logistic"), f, -start, torch.ones_like(f), 2 * stiffness)
+    expected, _ = maximise(
+        RowLoss(resolve_loss("logistic"), torch.ones_like(f)), f, -start, 2 * stiffness
+    )
     first = (signs > 0).double().expand(len(f), 2)
-    loss = resolve_loss("cross_entropy")
-    best, _ = maximise_coupled(loss, f * signs / 2, -start * signs, first, stiffness)
+    loss = RowLoss(resolve_loss("cross_entropy"), first)
+    best, _ = maximise_coupled(loss, f * signs / 2, -start * signs, stiffness)
     torch.testing.assert_close(best, expected * signs, atol=1e-9, rtol=0)
 
 
@@ -61,7 +63,7 @@ def test_the_effort_changes_no_result(loss):
     x = torch.randn(20, 2, generator=seeded()).double()
     problem = make_problem(x, x[:, 0].sign(), loss, lambda2=1e-3)
     features = problem.feature_map.features(torch.randn(50, 3, generator=seeded()).double())
-    arguments = problem, features, Weights.equal(50, x.device), 0 * problem.targets, None, 1.0
+    arguments = problem, features, Weights.equal(50, x.device), 0 * problem.loss.targets, None, 1.0
     least, most = (Coordinate().reweight(*arguments, effort) for effort in (1, 100))
     torch.testing.assert_close(least.duals, most.duals, rtol=0, atol=0)
     assert (least.effort == 1) == (loss == "squared")

@@ -1,7 +1,5 @@
 """Rows in chunks against the plain forms."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -56,7 +54,7 @@ def test_features_gradients_and_dual_steps_agree_up_to_rounding(neuron, outputs)
         products = [h.dense(), h.mean_square(weights.values), h.combine(weights.values)]
         return [gradient, potential.energy(cloud), products, [(s[0], s[1].log) for s in steps]]
 
-    chunked = replace(whole, feature_map=Chunked(whole.feature_map, 7 * 50))
+    chunked = whole.through(Chunked(whole.feature_map, 7 * 50))
     torch.testing.assert_close(results(chunked), results(whole))
 
 

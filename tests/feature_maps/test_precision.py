@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from benchmarks.small_problems import SMALL
-from tests.support import assert_same_bits, build, sample, seeded, stepped
+from tests.support import assert_same_bits, build, sample, seeded, stepped, tuned
 from torch_psdca.core.potential import Potential
 from torch_psdca.feature_maps import ClosedForm, closed_form, precision
-from torch_psdca.samplers.momentum import Momentum
-from torch_psdca.solvers import tuned
+from torch_psdca.moves.momentum import Momentum
 
 
 @pytest.fixture
@@ -21,16 +20,15 @@ def _bfloat16(monkeypatch):
 
 @pytest.mark.usefixtures("_bfloat16")
 @pytest.mark.parametrize("name", ["cold wave", "wide sides"])
-@pytest.mark.parametrize("plenty", [tuned.PLENTY, math.inf], ids=["re-weighting", "transport"])
-def test_fits_reach_the_optimum_of_quadrature(name, plenty, monkeypatch):
-    monkeypatch.setattr(tuned, "PLENTY", plenty)
+@pytest.mark.parametrize("plenty", [5, math.inf], ids=["re-weighting", "transport"])
+def test_fits_reach_the_optimum_of_quadrature(name, plenty):
     small = SMALL[name]
     model = small.model()
-    optimizer = small.optimizer(model)
+    optimizer = small.optimizer(model, kind=tuned(plenty=plenty))
     assert optimizer.fit(progress=False).converged
     assert optimizer._problem().coarse.feature_map.bfloat16
     assert small.error(model) < 0.01 * small.scale
-    held = optimizer._run.state.cloud
+    held = optimizer._problem().cloud(optimizer._run.state.positions)
     exact = optimizer._problem().feature_map.features(held.positions)
     torch.testing.assert_close(held.features.activations, exact.activations)
 
@@ -44,7 +42,7 @@ def test_moves_stay_exact_however_wrong_the_coarse_products_are(monkeypatch):
     potential, generator = Potential(problem, small.duals), seeded()
     cloud = potential.draw_prior(10_000, generator)
     for _ in range(240):
-        cloud, _ = Momentum().move(potential, cloud, 0.3, generator)
+        cloud = potential.cloud(Momentum().move(potential, cloud, 0.3, generator).positions)
     h = cloud.features.dense()[:, :, 0]
     assert ((h.mean(0) - small.predictions).abs() < 4 * h.std(0) / 10_000**0.5).all()
 

@@ -80,7 +80,7 @@ def broken(method, change):
     def changed(self, first, y):
         return change(getattr(Squared, method)(self, first, y), first)
 
-    return type("Own", (Squared,), {method: changed, "__module__": __name__})()
+    return type("Own", (Squared,), {method: changed})()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.support import make_problem, seeded
 from torch_psdca import MeanFieldNet
 from torch_psdca.checks.monitor import fenchel_gap
 from torch_psdca.data.training_set import training_set
-from torch_psdca.losses import hessian, resolve_loss
+from torch_psdca.losses import resolve_loss
 
 ROWS, OUTPUTS = 12, 3
 F, REALS = 2 * torch.randn(2, ROWS, OUTPUTS, generator=seeded(), dtype=torch.float64)
@@ -56,32 +56,31 @@ every_loss = pytest.mark.parametrize("name", CASES)
 
 def prepared(choice, y, weights=None):
     model = MeanFieldNet(1, OUTPUTS, num_particles=1, dtype=torch.float64)
-    data = training_set(torch.zeros(len(y), 1), y, model, choice, weights)
-    return data.loss, data.targets
+    return training_set(torch.zeros(len(y), 1), y, model, choice, weights).loss
 
 
 @every_loss
 def test_values_are_torchs_and_a_weight_counts_as_copies_of_its_row(name):
     choice, y, mean = CASES[name]
-    loss, targets = prepared(choice, y)
-    torch.testing.assert_close(loss.value(F, targets).mean(), mean(F, y))
+    loss = prepared(choice, y)
+    torch.testing.assert_close(loss.value(F).mean(), mean(F, y))
     copies = torch.arange(ROWS) % 4
-    loss, targets = prepared(choice, y, copies)
+    loss = prepared(choice, y, copies)
     expected = mean(F.repeat_interleave(copies, 0), y.repeat_interleave(copies, 0))
-    torch.testing.assert_close(loss.value(F[copies > 0], targets).mean(), expected)
+    torch.testing.assert_close(loss.value(F[copies > 0]).mean(), expected)
 
 
 @every_loss
 def test_derivatives_match_autograd(name):
-    loss, y = prepared(*CASES[name][:2])
+    loss = prepared(*CASES[name][:2])
     f = F.clone().requires_grad_()
-    (first,) = torch.autograd.grad(loss.value(f, y).sum(), f, create_graph=True)
+    (first,) = torch.autograd.grad(loss.value(f).sum(), f, create_graph=True)
     second = torch.stack(
         [torch.autograd.grad(column.sum(), f, retain_graph=True)[0] for column in first.T], 1
     )
-    torch.testing.assert_close(loss.derivative(F, y), first)
-    torch.testing.assert_close(loss.curvature(F, y), second.diagonal(dim1=1, dim2=2))
-    root, expected = hessian.root(loss, F, y), (second @ REALS[:, :, None])[:, :, 0]
+    torch.testing.assert_close(loss.derivative(F), first)
+    torch.testing.assert_close(loss.curvature(F), second.diagonal(dim1=1, dim2=2))
+    root, expected = loss.root(F), (second @ REALS[:, :, None])[:, :, 0]
     torch.testing.assert_close(root.times(root.transposed(REALS)), expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(root.times(root.solve(first)), first)
 
@@ -89,17 +88,17 @@ def test_derivatives_match_autograd(name):
 @every_loss
 def test_every_loss_has_its_conjugate_and_projects_onto_its_domain(name):
     """ℓ*(g) is the supremum of f·g − ℓ(f): it bounds that everywhere, and meets it at g = ℓ′(f)."""
-    loss, y = prepared(*CASES[name][:2])
-    g = loss.derivative(F, y)
-    torch.testing.assert_close(loss.conjugate(g, y), (F * g).sum(1) - loss.value(F, y))
-    torch.testing.assert_close(loss.project(g, y), g)
-    torch.testing.assert_close(loss.project(0 * g, y), 0 * g)
+    loss = prepared(*CASES[name][:2])
+    g = loss.derivative(F)
+    torch.testing.assert_close(loss.conjugate(g), (F * g).sum(1) - loss.value(F))
+    torch.testing.assert_close(loss.project(g), g)
+    torch.testing.assert_close(loss.project(0 * g), 0 * g)
     for f, outside in 3 * torch.randn(30, 2, ROWS, OUTPUTS, generator=seeded(1)).double():
-        inside = loss.project(outside, y)
+        inside = loss.project(outside)
         assert ((outside - inside) * (g - inside)).sum(1).max() < 1e-9  # It is the nearest point.
         for duals in (g, inside):
-            assert loss.conjugate(duals, y).isfinite().all()
-            assert (loss.conjugate(duals, y) > (f * duals).sum(1) - loss.value(f, y) - 1e-9).all()
+            assert loss.conjugate(duals).isfinite().all()
+            assert (loss.conjugate(duals) > (f * duals).sum(1) - loss.value(f) - 1e-9).all()
 
 
 @pytest.mark.parametrize("name", ["squared", "huber", "logistic", "smoothed_hinge"])
@@ -144,7 +143,7 @@ def test_other_criteria_and_subclasses_are_refused():
 @pytest.mark.parametrize("label", [-1.0, 1.0])
 def test_logistic_gap_at_the_edge_of_the_domain(margin, s, gap, label):
     problem = make_problem(torch.zeros(1, 1), torch.tensor([label]), "logistic")
-    value = fenchel_gap(problem, margin * problem.targets, -s * problem.targets)
+    value = fenchel_gap(problem, margin * problem.loss.targets, -s * problem.loss.targets)
     assert value >= 0
     assert float(value) == pytest.approx(gap, abs=1e-12)
 

@@ -27,7 +27,6 @@ def stuck(**options):
     saved = optimizer.state_dict()
     state = saved["psdca"]["state"]
     state["positions"][:, 0] = -1.5 + 0.05 * torch.randn(1000, generator=seeded())
-    state["activations"] = WIDE.neuron(state["positions"], WIDE.x)[:, :, None]
     state["duals"] = torch.tensor([[-0.02], [-0.8]], dtype=torch.float64)
     optimizer.load_state_dict(saved)
     return model, optimizer

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.support import WAVE, assert_same_bits, build, fit_briefly, seeded, stepped
+from tests.support import WAVE, build, fit_briefly, seeded, stepped
 from torch_psdca.core.potential import Potential
-from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA, momentum
-from torch_psdca.samplers.momentum import Momentum
+from torch_psdca.moves.momentum import Momentum
+from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
 
 CHAINS = 8000
 
@@ -34,7 +34,7 @@ def test_moments_match_quadrature(sampler, stages):
     potential = Potential(WAVE.problem, duals)
     cloud = potential.cloud(torch.zeros(CHAINS // 4, 2, dtype=torch.float64))
     for _ in range(stages):
-        cloud, _ = sampler.move(potential, cloud, sampler.step_size, generator)
+        cloud = potential.cloud(sampler.move(potential, cloud, sampler.step_size, generator)[0])
 
     def moments(positions):
         return torch.cat([positions, positions.square(), positions.prod(1, keepdim=True)], 1)
@@ -45,20 +45,16 @@ def test_moments_match_quadrature(sampler, stages):
 
 
 @pytest.mark.parametrize("sampler", [Momentum(1.5), MALA(0.5, 3), ULA(0.01, 3)])
-def test_features_follow_their_particles_and_the_start_is_kept(sampler):
+def test_a_move_keeps_its_start(sampler):
     potential, generator = Potential(WAVE.problem, 3 * WAVE.duals), seeded()
     start = potential.cloud(torch.randn(300, 2, generator=generator).double())
     selected = start.take(torch.randint(300, (500,), generator=generator))
     before = selected.positions.clone()
     moved, acceptance = sampler.move(potential, selected, sampler.step_size, generator)
     assert 0 < acceptance < 1 or isinstance(sampler, ULA)
-    torch.testing.assert_close(moved.features, potential.cloud(moved.positions).features)
+    assert not torch.equal(moved, before)
+    torch.testing.assert_close(selected.features, potential.cloud(before).features)
     assert torch.equal(selected.positions, before)
-    apart, over = (
-        sampler.move(potential, selected, sampler.step_size, seeded(), overwrite)
-        for overwrite in (False, True)
-    )
-    assert_same_bits(over, apart)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +82,7 @@ def test_ula_takes_the_papers_step():
     expected = theta - 0.02 * torch.autograd.grad(energy.sum(), theta)[0] + 0.2 * noise
     potential = Potential(problem, duals)
     moved, _ = ULA(0.02, 1).move(potential, potential.cloud(theta.detach()), 0.02, seeded())
-    torch.testing.assert_close(moved.positions, expected)
+    torch.testing.assert_close(moved, expected)
 
 
 @pytest.mark.parametrize("kind", [ULA, MALA])
@@ -94,10 +90,3 @@ def test_ula_takes_the_papers_step():
 def test_bad_arguments(kind, arguments):
     with pytest.raises(ValueError, match="step"):
         kind(*arguments)
-
-
-def test_a_cloud_moved_in_parts_has_the_same_distribution(monkeypatch):
-    monkeypatch.setattr(momentum, "GROUP_NUMBERS", 4000)
-    test_moments_match_quadrature(Momentum(), 40)
-    monkeypatch.setattr(momentum, "GROUP_PARTICLES", 70)
-    test_features_follow_their_particles_and_the_start_is_kept(Momentum(1.5))

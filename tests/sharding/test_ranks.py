@@ -24,14 +24,15 @@ from tests.support import (
     build,
     events,
     fit_briefly,
+    phase,
     sample,
     snapshot,
     stepped,
+    tuned,
     write_digits,
 )
 from torch_psdca import MeanFieldNet
 from torch_psdca.modes import watch
-from torch_psdca.solvers.tuned import Tuned
 
 SHARES = (2596, 1500)
 
@@ -101,7 +102,7 @@ def a_stiff_problem_pools_snapshots_on_uneven_ranks(rank, folder):
     assert cars.optimizer(alone).fit(progress=False).converged
     _, optimizer = sharded(cars, rank, (333, 167))
     assert optimizer.fit(progress=False, checkpoint=folder / "stiff.pt").converged
-    assert optimizer.state_dict()["psdca"]["state"]["transport"]["drift"]
+    assert phase(optimizer) == "pool"
     assert (optimizer.gather()(cars.x) - alone(cars.x)).square().mean().sqrt() < cars.tolerance
     assert optimizer.certify().prediction_error < 3 * cars.tolerance
 
@@ -122,16 +123,15 @@ def a_move_sends_no_particles_and_logging_needs_one_rank(rank, folder):
 
 
 def a_rescue_on_rank_0_reaches_every_rank(rank, folder):
-    _, optimizer = sharded(WAVE, rank, (100, 100))
+    _, optimizer = sharded(WAVE, rank, (100, 100), kind=tuned(calibration=False))
     search = watch.search
     with (
-        patch.object(watch, "search", lambda *args: search(*args)._replace(excess=20.0)),
-        patch.object(Tuned, "finish", lambda self, problem, state, lr: state),
+        patch.object(watch, "search", lambda *args: search(*args)._replace(excess=200.0)),
     ):
         (record,) = fit_briefly(optimizer, 1, tol=1e9).history
     assert record.effective_sample_size == pytest.approx(record.active_particles)
     assert_same_bits(*everyones(optimizer.state_dict()["psdca"]["state"]["positions"]))
-    assert optimizer.state_dict()["psdca"]["state"]["lost"]
+    assert optimizer.state_dict()["psdca"]["state"]["verdict"]["lost"]
 
 
 def a_checkpoint_resumes_to_the_bit_and_from_one_process(rank, folder):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.small_problems import SMALL
-from tests.support import METHODS, SIDES, WAVE, Cosine, build, sample, seeded, stepped
+from tests.support import METHODS, SIDES, WAVE, Cosine, build, sample, seeded, stepped, tuned
 from torch_psdca import MeanFieldNet
 from torch_psdca.samplers import MALA, ULA
 
@@ -76,7 +76,10 @@ def test_the_particle_count_follows_a_schedule(method):
     ("options", "work"),
     [
         ({}, 3.5),
-        ({"lambda2": 1e-5}, 4.5 + 2 * 0.32),  # Transport, and two gradients of 32 particles.
+        (
+            {"lambda2": 1e-5, "kind": tuned(free_features=0)},
+            4.5 + 2 * 0.32,
+        ),  # Transport, and two gradients of 32 particles.
         ({"particle_schedule": lambda _: 25}, 3.5 / 4),
         ({"sampler": ULA(0.01, 7)}, 7.5),
         ({"sampler": MALA(0.01, 7)}, 8.5),

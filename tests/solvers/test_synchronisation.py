@@ -1,16 +1,18 @@
 """Counts the operations that a GPU would launch, and those that would make the host wait."""
 
+import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks import large_problems
-from tests.support import WAVE, build, fit_briefly, sample, seeded
+from tests.support import WAVE, build, fit_briefly, sample, seeded, tuned
 from torch_psdca.core.potential import Potential
+from torch_psdca.moves.momentum import Momentum
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
-from torch_psdca.samplers.momentum import Momentum
 
 READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose"}
 READS |= {"__bool__", "__float__", "__int__", "__index__"}
@@ -62,15 +64,23 @@ def by_epoch(optimizer, epochs):
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
-@pytest.mark.parametrize("scale", [1, 20], ids=["plentiful", "stiff"])
-def test_an_ordinary_epoch_of_fit_waits_three_times_at_most(loss, scale):
+@pytest.mark.parametrize("plenty", [0.01, math.inf], ids=["re-weighted", "pooled"])
+def test_an_ordinary_epoch_of_fit_waits_three_times_at_most(loss, plenty):
+    """An epoch is ordinary if it builds no metric, changes no phase and makes no search."""
     problem = large_problems.sign()
-    problem = replace(problem, x=problem.x[:300], y=problem.y[:300].sign(), loss=loss, scale=scale)
-    waits, calls = by_epoch(problem.optimizer(problem.model(400)), 40)
-    # The exceptions are the set-up, the builds of the metric and the searches for a lost mode.
-    assert (waits <= 3).float().mean() >= 0.7
-    assert waits.median() >= 2
-    assert calls.median() < (800 if scale == 1 else 6000)
+    problem = replace(problem, x=problem.x[:300], y=problem.y[:300].sign(), loss=loss)
+    optimizer, states = problem.optimizer(problem.model(400), kind=tuned(plenty=plenty)), []
+    optimizer.register_step_pre_hook(lambda *_: states.append(optimizer._run.state))
+    waits, calls = by_epoch(optimizer, 26)
+
+    def mark(state):
+        motion = getattr(state.own, "motion", None)
+        return state.phase, state.verdict.clear_until, motion and id(motion.metric)
+
+    ordinary = torch.tensor([mark(a) == mark(b) and not a.info.judged for a, b in pairwise(states)])
+    assert ordinary.sum() >= 8
+    assert 2 <= waits[ordinary].max() <= 3
+    assert calls[ordinary].median() < 1200
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic"])

@@ -14,12 +14,13 @@ from tests.support import (
     Cosine,
     assert_same_bits,
     fit_briefly,
+    phase,
     seeded,
     snapshot,
     stepped,
+    tuned,
 )
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.solvers import tuned
 from torch_psdca.training import endings
 
 SIGN = large_problems.sign(7)
@@ -31,25 +32,23 @@ def start(problem=SIGN, **options):
 
 
 def moving(optimizer):
-    return optimizer.state_dict()["psdca"]["state"]["transport"] is not None
+    return phase(optimizer) != "reweight"
 
 
 def apart(first, second, x):
     return float((first(x) - second(x)).detach().square().mean().sqrt())
 
 
-def fitted_without_it(problem, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(tuned, "_transportable", lambda _: False)
-        model, optimizer = start(problem, seed=1)
-        assert optimizer.fit(progress=False).converged
+def fitted_without_it(problem):
+    model, optimizer = start(problem, seed=1, kind=tuned(transport=False))
+    assert optimizer.fit(progress=False).converged
     return model
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_it_is_near_after_five_epochs_and_ends_on_the_same_optimum(loss, monkeypatch):
+def test_it_is_near_after_five_epochs_and_ends_on_the_same_optimum(loss):
     problem = replace(SIGN, y=SIGN.y.sign(), loss=loss)
-    optimum, (model, optimizer) = fitted_without_it(problem, monkeypatch), start(problem)
+    optimum, (model, optimizer) = fitted_without_it(problem), start(problem)
     stepped(model, optimizer, 5)
     assert moving(optimizer)
     assert optimizer.gradient_evaluations < 5
@@ -59,12 +58,12 @@ def test_it_is_near_after_five_epochs_and_ends_on_the_same_optimum(loss, monkeyp
     assert apart(model, optimum, SIGN.x) < 0.005
 
 
-def test_it_hands_over_the_right_masses_of_three_modes(monkeypatch):
+def test_it_hands_over_the_right_masses_of_three_modes():
     generator = seeded(5)
     x = torch.randn(600, 40, generator=generator)
     teachers = torch.randn(40, 3, generator=generator) / 10**0.5
     problem = replace(SIGN, x=x, y=(x @ teachers).tanh().mean(1))
-    optimum, (model, optimizer) = fitted_without_it(problem, monkeypatch), start(problem)
+    optimum, (model, optimizer) = fitted_without_it(problem), start(problem)
     stepped(model, optimizer)
     assert moving(optimizer)
     assert optimizer.fit(max_epochs=100, progress=False).converged
@@ -93,14 +92,23 @@ def test_it_follows_the_model_to_another_dtype():
     assert apart(model, twin[0], SIGN.x) < 0.03
 
 
-def test_it_gives_way_to_a_zero_lr_and_to_named_rows():
+def test_it_keeps_the_duals_at_a_zero_lr_and_gives_way_to_named_rows():
     for lr, indices, changed in ((0, None, []), (1, [3, 8], [3, 8])):
         model, optimizer = start()
         duals = stepped(model, optimizer)[2]
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step(indices=indices)
         assert (optimizer.duals != duals).nonzero().flatten().tolist() == changed
-        assert not moving(optimizer)
+        assert moving(optimizer) == (indices is None)
+
+
+def test_a_stiff_run_that_was_held_travels_once_it_may():
+    model, optimizer = stiff(lr=0)
+    stepped(model, optimizer, 2)
+    assert not moving(optimizer)
+    optimizer.param_groups[0]["lr"] = 1
+    stepped(model, optimizer, 1)
+    assert moving(optimizer)
 
 
 def test_option_b_replays_it(monkeypatch):
@@ -116,11 +124,10 @@ def test_option_b_replays_it(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "neuron"), [("bowl", "tanh"), ("wide sides", "tanh"), ("wave", "gated")]
 )
-def test_left_to_finish_it_reaches_the_exact_optimum(name, neuron, monkeypatch):
-    monkeypatch.setattr(tuned, "PLENTY", math.inf)
+def test_left_to_finish_it_reaches_the_exact_optimum(name, neuron):
     small = replace(SMALL[name], neuron=neuron)
     model = small.model()
-    optimizer = small.optimizer(model)
+    optimizer = small.optimizer(model, kind=tuned(plenty=math.inf))
     assert optimizer.fit(progress=False).converged
     assert moving(optimizer)
     assert small.error(model) < 0.01 * small.scale
@@ -167,11 +174,11 @@ def test_a_stiff_fit_agrees_with_explicit_dynamics_at_a_small_step():
 )
 def test_seeds_agree_to_within_their_noise_under_every_loss(loss, outputs):
     (first, optimizer), (second, _) = (fitted(s, 256, loss, outputs, lambda2=4e-4) for s in (0, 1))
-    distance = apart(first, second, table()[0]) * outputs**0.5
-    # Independent particles would leave this much in each output. Confident logits keep their share.
-    assert distance / outputs**0.5 < 15 / 256**0.5 * (
-        0.7 if loss in ("logistic", "cross_entropy") else 0.5
-    )
+    distance, independent = apart(first, second, table()[0]) * outputs**0.5, 15 / 256**0.5
+    # Interacting particles cancel noise only where the loss is curved. So real targets keep
+    # little of it, and confident labels keep their share.
+    share = 0.1 if loss == "huber" else 0.7
+    assert distance / outputs**0.5 < share * independent
     assert distance / 2 < optimizer.certify().prediction_error < 5 * distance
 
 
@@ -184,7 +191,7 @@ def test_weights_equal_repeated_rows_and_chunks_change_nothing():
 
 def test_a_stiff_run_resumes_with_the_same_bits(tmp_path):
     (model, optimizer), resumed = stiff(), stiff()
-    while optimizer._run.state.mean is None:
+    while phase(optimizer) != "pool":
         optimizer.step()
     torch.save(optimizer.state_dict(), tmp_path / "run.pt")
     resumed[1].load_state_dict(torch.load(tmp_path / "run.pt"))
@@ -207,14 +214,13 @@ def test_an_own_neuron_with_too_few_particles_is_not_called_converged():
         assert not optimizer.fit(max_epochs=60, progress=False).converged
 
 
-def test_a_rescued_mode_lowers_the_energy_and_the_run_never_starts_over():
-    _, optimizer = stiff(0, 256, "logistic", lambda2=4e-4)
-    states = []
-    while sum(state.verdict.lost for state in states) < 25:
-        optimizer.step()
-        states.append(optimizer._run.state)
-        assert len(states) < 200
-    found = next(index for index, state in enumerate(states) if state.verdict.lost)
-    energies = [state.motion.energy for state in states]
-    assert max(energies[found:]) < energies[0]
-    assert min(energies[found:]) < min(energies[:found]) - 5
+def test_transport_takes_in_a_rescued_mode():
+    """Six particles lose most modes. With no shift of masses, only a rescue brings one back."""
+    problem = replace(large_problems.relu(), particles=300)
+    energies = []
+    for searches in (False, True):
+        schedule = {"particle_schedule": lambda epoch: 6 if epoch < 30 else 300}
+        _, optimizer = start(problem, kind=tuned(searches=searches, mass_shift=False), **schedule)
+        fit_briefly(optimizer, 150)
+        energies.append(optimizer._run.state.own.motion.energy)
+    assert energies[1] < energies[0] - 5

@@ -196,7 +196,8 @@ def test_the_version_1_checkpoint_opens_whole(tmp_path):
     result = make()[1][1].fit(checkpoint=path, progress=False)
     assert result.converged
     assert result.history[0].epoch == state["epoch"] + 1
-    assert sum(r.duality_gap for r in result.history[:3]) < 3 * 0.01  # The prior alone has 0.04.
+    # The prior alone has 0.04. One epoch's gap is too noisy at 64 particles, so three are summed.
+    assert sum(r.duality_gap for r in result.history[:3]) < 3 * 0.01
 
 
 def test_the_version_2_checkpoint_without_features_opens_whole(tmp_path):

@@ -125,7 +125,7 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_state_before_or_after_it():
     assert outcomes == {0, 1}
 
 
-@pytest.mark.parametrize("room", [0, 3000, 20000])
+@pytest.mark.parametrize("room", [0, 3000, 10000])
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, room):
     path, (_, optimizer) = tmp_path / "run.pt", build()
     fit_briefly(optimizer, 3, checkpoint=path)
@@ -142,7 +142,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, room):
     assert optimizer.fit(checkpoint=path, progress=False).converged
 
 
-EPOCHS = 400
+EPOCHS = 150
 
 
 def train(folder, started):

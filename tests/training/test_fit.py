@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import WAVE, assert_same_bits, build, fit_briefly, sample, snapshot, stepped
-from torch_psdca.checks.plateau import Plateau
+from torch_psdca.checks.drift import Drift
 from torch_psdca.samplers import ULA
 
 
@@ -46,13 +46,23 @@ def test_frozen_particles_do_not_pass_for_converged():
 
 
 @pytest.mark.parametrize(
-    ("gap", "decay", "level"), [(1.0, 1.0, True), (1.0, 0.8, False), (5.0, 1.0, False)]
+    ("speed", "renewal", "excess", "level"),
+    [(0.01, 1, -1, True), (0.5, 1, -1, False), (0.01, 0.01, -1, False), (0.01, 1, 1, False)],
+    ids=["calm", "drifting", "frozen", "over the floor"],
 )
-def test_a_plateau_needs_the_gap_at_its_floor_and_a_level_rise(gap, decay, level):
-    plateau = Plateau()
-    for epoch in range(12):
-        plateau = plateau.after(gap, floor=1.0, rise=decay**epoch, renewal=1.0)
-    assert plateau.level == level
+def test_level_takes_calm_renewed_windows_at_the_floor(speed, renewal, excess, level):
+    drift, one = Drift.start(torch.zeros(1, 1)), torch.ones(1, 1)
+    for epoch in range(30):
+        drift = drift.after(speed * epoch * one, (speed * epoch * one) ** 2, 1)
+        drift = drift.judged(float(drift.measure(one)[0]), 1.0, renewal, excess)
+    assert drift.level == level
+
+
+def test_the_history_and_the_bar_name_the_phase(capsys):
+    history = build(sample(400))[1].fit().history
+    assert (history[0].phase, history[-1].phase) == ("travel", "reweight")
+    assert "reweight" in capsys.readouterr().err
+    assert len(history[0]) == 9  # Programs unpack it.
 
 
 def test_fit_and_step_take_the_same_path():

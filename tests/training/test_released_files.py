@@ -1,76 +1,112 @@
 """What a release stored opens whole, predicts as it did, and trains on to the same optimum."""
 
+import inspect
 import pickle
 import shutil
 
 import pytest
 import torch
 
-from tests.fixtures.cases import FORMAT_2 as CASES
-from tests.support import ROOT, fit_briefly
-from torch_psdca import PSDCA
+from tests.fixtures.cases import RELEASES
+from tests.support import ROOT, assert_same_bits, fit_briefly, rms
+from torch_psdca import PSDCA, MeanFieldNet
 from torch_psdca.sklearn import estimators
 from torch_psdca.training import schema
 
-FOLDER = ROOT / "tests/fixtures/74fd774"
-EXPECTED = torch.load(FOLDER / "expected.pt")
+FOLDER = ROOT / "tests/fixtures"
+EXPECTED = {release: torch.load(FOLDER / release / "expected.pt") for release in RELEASES}
+OLDER, NEWER = RELEASES
+every_case = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in RELEASES for name in RELEASES[release]]
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 
-def assert_within_noise(model, known):
+def unpickled(release, name):
+    return pickle.loads((FOLDER / release / f"{name}.pickle").read_bytes())
+
+
+def assert_within_noise(predictions, known, model):
     """Two fits of M particles, each with a standard error of at most R/√M, agree within two."""
-    apart = (model(known["x"]) - known["final"]).square().mean().sqrt()
-    assert apart < 2 * model.scale / model.num_particles**0.5
+    spread = 1 if model.standardisation is None else model.standardisation.output_spread
+    assert rms((predictions - known["final"]) / spread) < 2 * model.scale / model.num_particles**0.5
 
 
-def loaded(name):
-    saved, known = torch.load(FOLDER / f"{name}.pt"), EXPECTED[name]
-    model, optimizer = CASES[name].build(known["x"], known["y"])
+@every_case
+def test_a_checkpoint_opens_whole(release, name):
+    case, known = RELEASES[release][name], EXPECTED[release][name]
+    saved = torch.load(FOLDER / release / f"{name}.pt")
+    model, optimizer = case.build(known["x"], known["y"])
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
-    return saved, known, model, optimizer
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_checkpoint_opens_whole(name):
-    saved, known, model, optimizer = loaded(name)
-    torch.testing.assert_close(model(known["x"]), known["predictions"])
+    torch.testing.assert_close(case.predict(model, known["x"]), known["predictions"])
     assert torch.equal(optimizer.duals, known["duals"])
-    assert (optimizer.duality_gap(), optimizer.gradient_evaluations) == (
-        known["gap"],
-        known["work"],
+    assert optimizer.duality_gap() == known["gap"]
+    assert optimizer.gradient_evaluations == known["work"]
+    assert optimizer.state_dict()["param_groups"][0].items() >= (
+        saved["optimizer"]["param_groups"][0].items()
     )
     before, after = saved["optimizer"]["psdca"]["state"], optimizer.state_dict()["psdca"]["state"]
-    descent, transport = before.pop("descent"), after["transport"]
-    assert (descent is None) == (transport is None)
-    if descent is not None:
-        decay = 2 * before["lambdas"][0]
-        torch.testing.assert_close(transport["velocity"] * decay**0.5, descent["velocity"])
-        torch.testing.assert_close((transport["stiffness"] - 1) * decay, descent["stiffness"])
-        assert transport["energy"] == descent["energy"]
-    for key in before:
-        if before[key] is None or key == "plateau":
-            assert after[key] == before[key]
-        else:
-            torch.testing.assert_close(after[key], before[key], rtol=0, atol=0)
+    assert_same_bits(after["positions"], before["positions"])
+    assert_same_bits(after["weights"]["log"], before["log_weights"])
+    assert after["verdict"]["lost"] == before["lost"]
+    if transport := before.get("transport"):
+        assert after["phase"] == ("pool" if transport["drift"] else "travel")
+        assert_same_bits(after["own"]["motion"]["velocity"], transport["velocity"])
+    elif descent := before.get("descent"):
+        motion, decay = after["own"]["motion"], 2 * before["lambdas"][0]
+        torch.testing.assert_close(motion["velocity"] * decay**0.5, descent["velocity"])
+        torch.testing.assert_close((motion["stiffness"] - 1) * decay, descent["stiffness"])
+        assert (after["phase"], motion["energy"]) == ("travel", descent["energy"])
+    else:
+        assert (after["phase"], after["own"]["step_size"]) == ("reweight", before["step_size"])
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_fit_finishes_the_interrupted_call(name, tmp_path):
-    case, known = CASES[name], EXPECTED[name]
-    path = shutil.copy(FOLDER / f"{name}.pt", tmp_path)
+@every_case
+def test_fit_finishes_the_interrupted_call(release, name, tmp_path):
+    case, known = RELEASES[release][name], EXPECTED[release][name]
+    path = shutil.copy(FOLDER / release / f"{name}.pt", tmp_path)
     epoch = torch.load(path)["optimizer"]["psdca"]["state"]["epoch"]
     model, optimizer = case.build(known["x"], known["y"])
     result = fit_briefly(optimizer, **{"max_epochs": 1000} | case.fit, checkpoint=path)
     assert result.history[0].epoch == epoch + 1
     assert result.converged == known["converged"]
-    assert_within_noise(model, known)
+    assert_within_noise(case.predict(model, known["x"]), known, model)
+
+
+@pytest.mark.parametrize("name", ["descent", "marks", "gated", "chunks"])
+def test_a_stored_run_trains_on_to_the_optimum_of_other_lambdas(name):
+    """These were stored so near their own optimum that reaching it shows little."""
+    case, known, x = RELEASES[OLDER][name], EXPECTED[OLDER][name], EXPECTED[OLDER][name]["x"]
+    model, optimizer = case.build(x, known["y"])
+    optimizer.load_state_dict(torch.load(FOLDER / OLDER / f"{name}.pt")["optimizer"])
+    optimizer.param_groups[0].update(lambdas := {"lambda1": 0.3, "lambda2": 0.3})
+    fit_briefly(optimizer, 60)
+    optimum = MeanFieldNet(x.shape[1], **case.model | {"num_particles": 4000})
+    PSDCA(optimum, (x, known["y"]), loss="squared", **lambdas).fit(progress=False)
+    tolerance = 2 * model.scale * rms(model.neuron(model.particles, x)) / model.num_particles**0.5
+    assert rms(model(x) - optimum(x)) < tolerance < rms(known["predictions"] - optimum(x))
+
+
+@pytest.mark.parametrize("name", ["automatic", "function", "counts", "backbone"])
+def test_an_automatic_run_keeps_the_settings_that_it_was_stored_with(name, tmp_path):
+    case, known = RELEASES[NEWER][name], EXPECTED[NEWER][name]
+    path = shutil.copy(FOLDER / NEWER / f"{name}.pt", tmp_path)
+    saved, (model, optimizer) = torch.load(path), case.build(known["x"], known["y"])
+    optimizer.fit(checkpoint=path, progress=False)
+    assert optimizer.param_groups[0]["lambda2"] == saved["optimizer"]["param_groups"][0]["lambda2"]
+    assert model.scale == saved["model"]["scale"]
+    assert_same_bits(
+        model.standardisation.input_factor, saved["model"]["standardisation.input_factor"]
+    )
+    before = rms(known["predictions"] - known["final"])
+    assert rms(case.predict(model, known["x"]) - known["final"]) < before / 2
 
 
 def test_option_b_goes_back_to_iterates_from_before_the_checkpoint(tmp_path):
-    case, known = CASES["marks"], EXPECTED["marks"]
-    path = shutil.copy(FOLDER / "marks.pt", tmp_path)
+    case, known = RELEASES[OLDER]["marks"], EXPECTED[OLDER]["marks"]
+    path = shutil.copy(FOLDER / OLDER / "marks.pt", tmp_path)
     model, optimizer = case.build(known["x"], known["y"])
     saved = torch.load(path)
     # With no epoch left to run, only the marks can give another iterate than the last.
@@ -81,37 +117,45 @@ def test_option_b_goes_back_to_iterates_from_before_the_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("name", ["chunks", "gated"])
 def test_a_pickled_model_predicts_and_trains_again(name):
-    model, known = pickle.loads((FOLDER / f"{name}_model.pickle").read_bytes()), EXPECTED[name]
+    model, known = unpickled(OLDER, f"{name}_model"), EXPECTED[OLDER][name]
     torch.testing.assert_close(model(known["x"]), known["final"])
     data = known["x"], known["y"]
     optimizer = PSDCA(model, data, loss="squared", lambda1=1e-2, lambda2=1e-2, seed=1)
     with pytest.warns(UserWarning, match="starts afresh"):
         assert optimizer.fit(progress=False).converged
-    assert_within_noise(model, known)
+    assert_within_noise(model(known["x"]), known, model)
 
 
+@pytest.mark.parametrize("name", ["automatic", "backbone"])
+def test_a_pickled_automatic_model_and_its_error_bars_predict_as_they_did(name):
+    case, known = RELEASES[NEWER][name], EXPECTED[NEWER][name]
+    model, predictive = (unpickled(NEWER, f"{name}_{part}") for part in ("model", "predictive"))
+    for copy in (model, MeanFieldNet.from_state_dict(model.state_dict()), model.to_sequential()):
+        torch.testing.assert_close(case.predict(copy, known["x"]), known["final"])
+    torch.testing.assert_close(predictive(known["x"]), (known["final"], known["std"]))
+
+
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("name", ["regressor", "classifier"])
-def test_a_pickled_estimator_predicts_and_fits_again(name):
-    estimator, known = pickle.loads((FOLDER / f"{name}.pickle").read_bytes()), EXPECTED[name]
+def test_a_pickled_estimator_predicts_and_fits_again(release, name):
+    estimator, known = unpickled(release, name), EXPECTED[release][name]
     x, y = known["x"].numpy(), known["y"].numpy()
     outputs = getattr(estimator, "predict_proba", estimator.predict)(x)
     torch.testing.assert_close(torch.tensor(outputs), known["predictions"])
+    if "std" in known:
+        torch.testing.assert_close(torch.tensor(estimator.predict(x, True)[1]), known["std"])
     score = estimator.score(x, y)
     assert estimator.fit(x, y).score(x, y) > score - 0.05
 
 
 def test_a_pickled_estimator_does_not_depend_on_todays_constants(monkeypatch):
     monkeypatch.setattr(estimators, "REACH", 2.5)
-    test_a_pickled_estimator_predicts_and_fits_again("regressor")
+    test_a_pickled_estimator_predicts_and_fits_again(OLDER, "regressor")
 
 
-@pytest.mark.parametrize("name", ["marks", "gated"])
-def test_renaming_the_classes_does_not_change_what_is_stored(name):
-    names = {kind: kind.__name__ for kind in schema.NAMES}
-    try:
-        for kind in names:
-            kind.__name__ = "Renamed"
-        test_a_checkpoint_opens_whole(name)
-    finally:
-        for kind, original in names.items():
-            kind.__name__ = original
+def test_the_stored_names_are_those_of_format_4():
+    """Renaming a field changes the format. It then needs a new version and a migration."""
+    documented = (ROOT / "docs/reference/format.md").read_text()
+    for name, kind in schema.RECORDS.items():
+        fields = ", ".join(f"`{field}`" for field in inspect.signature(kind).parameters)
+        assert f"| `{name}` | {fields} |" in documented

@@ -139,5 +139,5 @@ def test_only_a_terminal_gets_every_update_of_the_bar(terminal, lines, monkeypat
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(tqdm.std, "time", lambda: 100 * next(ticks))
-    fit_briefly(build()[1], 10, progress=True)
+    fit_briefly(build()[1], 10, progress=True, tol=0)
     assert stream.getvalue().count("PSDCA:") == lines

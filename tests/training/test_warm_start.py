@@ -32,7 +32,7 @@ def test_a_loaded_model_keeps_its_standardisation_and_needs_less_work():
     assert_same_bits(model.standardisation.input_factor, saved["standardisation.input_factor"])
     cold, optimizer = fitted((100 * x, y), **settings)
     assert rms(model(100 * x) - cold(100 * x)) < 0.02
-    assert warm.gradient_evaluations < optimizer.gradient_evaluations
+    assert warm.gradient_evaluations < optimizer.gradient_evaluations / 2
 
 
 def test_an_untrained_model_starts_as_it_would_cold():

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,19 +12,20 @@ from torch import Tensor
 from torch_psdca.arguments import non_negative, positive
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, normal, resolve_seed, stream
+from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
 from torch_psdca.data.memory import Budget, alike, workplace
 from torch_psdca.data.source import Source
-from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap
-from torch_psdca.feature_maps.chunked import Chunked
+from torch_psdca.feature_maps import Autograd, ClosedForm
 from torch_psdca.features import FeatureSet
 from torch_psdca.losses import LossChoice
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.neurons import BuiltIn
+from torch_psdca.neurons import kind_of
 from torch_psdca.training.assumptions import Assumptions
+from torch_psdca.training.binding import chunked
 from torch_psdca.training.context import plain_mode, trainable
 from torch_psdca.training.regularisation import with_defaults
-from torch_psdca.training.writing import write_standard
+from torch_psdca.training.writing import Writer
 
 
 class Baseline(torch.optim.Optimizer, ABC):
@@ -47,11 +49,12 @@ class Baseline(torch.optim.Optimizer, ABC):
         model = trainable(model, type(self).__name__)
         lambdas = {"lambda1": positive("lambda1", lambda1), "lambda2": positive("lambda2", lambda2)}
         self._budget = Budget(model, model.num_particles)
-        self._bound: tuple[FeatureMap, Tensor] | None = None
+        self._bound: Problem | None = None
         with plain_mode(model):
             source = Source.read(self._budget, data, loss, sample_weight)
             self._standard = with_defaults(model, source.given, lambda1, lambda2).standard
             self._rows = source.checked(source.given, self._standard)
+        self._writer = Writer(model, source.input_names)
         super().__init__([model.particles], lambdas | {"lr": non_negative("lr", lr)})
         self.state[model.particles] = {"step": 0, "seed": resolve_seed(seed), "work": 0.0}
 
@@ -66,9 +69,9 @@ class Baseline(torch.optim.Optimizer, ABC):
             value = None if closure is None else closure()
         model, state, group = self._budget.model, self._state, self.param_groups[0]
         with plain_mode(model):
-            problem = Problem(*self._placed(), self._rows.loss, group["lambda1"], group["lambda2"])
+            problem = self._problem(group["lambda1"], group["lambda2"])
             # The seed and the step are the whole random state, so a loaded run keeps its bits.
-            generator = stream(state["seed"], Purpose.EPOCH, state["step"], problem.targets.device)
+            generator = stream(state["seed"], Purpose.EPOCH, state["step"], problem.device)
             particles = model.particles.detach().to(problem.feature_map.inputs, copy=True)
             if not state["step"]:
                 Assumptions(model, None).before_start()
@@ -79,17 +82,16 @@ class Baseline(torch.optim.Optimizer, ABC):
                     f"{type(self).__name__} diverged at lr={group['lr']:g}. Lower it. The model "
                     "keeps its last finite particles"
                 )
-            if not state["step"]:
-                write_standard(model, self._standard)
-            with torch.inference_mode(model.particles.is_inference()), torch.no_grad():
-                model.particles.copy_(particles)
-                model.log_weights.zero_()
-            model._is_copy = False
+            equal = Weights.equal(len(particles), problem.device)
+            self._writer.write(problem, particles, equal, self._standard, generator)
             state.update(changes, step=state["step"] + 1)
         return value
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_budget", "_bound", "_standard", "_rows")}
+        own = {
+            name: getattr(self, name)
+            for name in ("_budget", "_bound", "_standard", "_rows", "_writer")
+        }
         return super().__getstate__() | own
 
     @abstractmethod
@@ -106,29 +108,29 @@ class Baseline(torch.optim.Optimizer, ABC):
     def _start(self, like: Tensor, problem: Problem, generator: torch.Generator) -> Tensor:
         return normal(like.shape, like, generator).mul_(problem.prior_std)
 
-    def _placed(self) -> tuple[FeatureMap, Tensor]:
-        model, rows = self._budget.model, self._rows
-        like = workplace(model)
-        if self._bound is None or not alike(self._bound[0].inputs, like):
+    def _problem(self, lambda1: float, lambda2: float) -> Problem:
+        model, like = self._budget.model, workplace(self._budget.model)
+        if self._bound is None or not alike(self._bound.feature_map.inputs, like):
             scale = model.scale if self._standard is None else self._standard.scale
-            whole: Autograd | ClosedForm
-            if isinstance(model.neuron, BuiltIn):
-                whole = ClosedForm.unrotated(
-                    model.neuron, rows.inputs.to(like), model.out_features, scale
-                )
-            else:
-                whole = Autograd(model.neuron, rows.inputs.to(like), model.out_features, scale)
-            chunk = self._budget.chunk(len(rows.inputs))
-            feature_map = whole if chunk is None else Chunked(whole, chunk)
-            self._bound = feature_map, rows.targets.to(like.device)
-        return self._bound
+            neuron, arguments = (
+                kind_of(model.neuron),
+                (self._rows.inputs.to(like), model.out_features, scale),
+            )
+            whole = (
+                ClosedForm.unrotated(neuron.built_in("a closed form"), *arguments)
+                if neuron.closed_form
+                else Autograd(neuron, *arguments)
+            )
+            loss = self._rows.loss.to(like)
+            self._bound = Problem(chunked(self._budget, whole), loss, lambda1, lambda2)
+        return replace(self._bound, lambda1=lambda1, lambda2=lambda2)
 
 
 def slopes(problem: Problem, particles: Tensor) -> tuple[FeatureSet, Tensor]:
     """The coarse features, and ℓ′(f)."""
     features = problem.feature_map.coarse.features(particles)
-    weights = problem.targets.new_full((len(particles),), 1 / len(particles))
-    return features, problem.loss.derivative(features.combine(weights), problem.targets)
+    weights = problem.loss.targets.new_full((len(particles),), 1 / len(particles))
+    return features, problem.loss.derivative(features.combine(weights))
 
 
 def descend(problem: Problem, particles: Tensor, lr: float) -> None:

@@ -63,9 +63,7 @@ class SGD(Baseline):
                 problem.rows, (batch_size,), generator=generator, device=particles.device
             )
             part = replace(
-                problem,
-                feature_map=problem.feature_map.on_rows(rows),
-                targets=problem.targets[rows],
+                problem.through(problem.feature_map.on_rows(rows)), loss=problem.loss[rows]
             )
         descend(part, particles, lr)
         return {"work": (self._state["step"] + 1) * part.rows / problem.rows}

@@ -5,8 +5,7 @@ P(q) − D(g) = (1/n) Σ [ℓ_i(f_i) + ℓ*_i(g_i) − f_i·g_i] + λ2·KL(q ‖
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,16 +14,16 @@ from torch_psdca.checks.monitor import fenchel_gap, sound
 from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
-from torch_psdca.losses.hessian import is_coupled
 from torch_psdca.modes.annealing import Annealer
+from torch_psdca.modes.rescue import Rescue
 from torch_psdca.modes.search import search
+from torch_psdca.modes.watch import KEPT_SAMPLE, MOST_MEASURED
 
 # Each of these makes the estimate steadier, at a cost in proportion.
-ISLANDS = 4  # Independent annealings. Their spread gives the standard error.
-PARTICLES_PER_CHAIN, FEWEST_CHAINS = 32, 32  # On an island.
-SETTLING_MOVES, MEASURED_MOVES = 4, 4
+ISLANDS = 8  # Independent annealings. Their spread gives the standard error.
+PARTICLES_PER_CHAIN, FEWEST_CHAINS = 128, 16  # On an island.
+MOVES = 4  # To settle, and again to measure.
 
-KEPT_SAMPLE = 0.8  # In a stage of annealing. More finds a mode that appears late, in more stages.
 CURVATURE_POINTS = 33  # Over ±R. More find a narrower dip in a user's loss.
 
 
@@ -50,21 +49,25 @@ class Certificate(NamedTuple):
     gradient_evaluations: float
 
 
+class Replica(Protocol):
+    @property
+    def shares(self) -> Tensor:
+        """The rows' sample weights, `[n, 1]`, with a mean of 1."""
+
+    def bound(self, predictions: Tensor) -> tuple[float, float]:
+        """A second bound on their error, and its work in single-particle gradients."""
+
+
 def certify(
     annealer: Annealer,
-    cloud: Cloud,
+    positions: Tensor,
     weights: Weights,
     num_particles: int,
-    noise: float,
-    shares: Tensor,
-    replica: Callable[[Tensor], tuple[float, float]],
+    floor: float,
+    replica: Replica,
 ) -> Certificate:
-    """Check the weighted `cloud` against the duals that `annealer` holds. `noise` is its floor.
-
-    `shares`, `[n, 1]`, are the rows' sample weights, with a mean of 1. `replica` maps predictions
-    to a second bound on their error, and its work.
-    """
-    problem = annealer.problem
+    """Check weighted particles with this `floor` against the duals that `annealer` holds."""
+    problem, cloud = annealer.problem, annealer.problem.cloud(positions)
     count = max(FEWEST_CHAINS, num_particles // PARTICLES_PER_CHAIN)
     fresh_energy, fresh_error, fresh = _fresh_energy(annealer, count)
 
@@ -78,48 +81,52 @@ def certify(
     # KL is the difference in mean U, less that in entropy. Annealing shows only the first.
     divergence = max(energy - fresh_energy, 0.0)
     # Annealing can underweigh a mode that it has reached, or miss one that the run has starved.
-    finding = search(annealer, moved, weights, fresh, FEWEST_CHAINS)
+    finding = search(annealer, moved, weights, fresh, MOST_MEASURED)
     if finding.excess > finding.margin:
         divergence = max(divergence, finding.excess)
     # A second run may well lose the same mode. One that is within the noise does no harm.
-    lost = finding.excess > max(finding.margin, noise / problem.lambda2)
-    second, work = (math.inf, 0.0) if lost else replica(predictions)
+    lost = finding.excess > finding.margin
+    lost = lost and Rescue.of(problem, cloud, weights, finding).gain > floor
+    second, work = (math.inf, 0.0) if lost else replica.bound(predictions)
 
     sampling_term = problem.lambda2 * divergence
     sampling_error = problem.lambda2 * math.hypot(energy_error, fresh_error)
-    gap = loss_term + sampling_term
+    gap, error = loss_term + sampling_term, math.hypot(loss_error, sampling_error)
+    first = math.sqrt(2 * (gap + 2 * error) / _convexity(problem, annealer.duals, replica.shares))
     return Certificate(
         gap=gap,
-        prediction_error=min(
-            math.sqrt(2 * gap / _convexity(problem, annealer.duals, shares)), second
-        ),
+        prediction_error=min(first, second),
         loss_term=loss_term,
         sampling_term=sampling_term,
-        gap_standard_error=math.hypot(loss_error, sampling_error),
+        gap_standard_error=error,
         loss_term_standard_error=loss_error,
         sampling_term_standard_error=sampling_error,
-        gradient_evaluations=annealer.work / num_particles + work,
+        gradient_evaluations=(annealer.work + work) / num_particles,
     )
 
 
 def _fresh_energy(annealer: Annealer, count: int) -> tuple[float, float, Cloud]:
     """The mean U of p[g], its standard error, and the chains of the best island."""
     cloud, weights, log_normalisers = annealer.anneal(count, KEPT_SAMPLE, ISLANDS)
-    cloud, energies = annealer.move(cloud, SETTLING_MOVES), []
-    for _ in range(MEASURED_MOVES):
+    cloud, energies = annealer.move(cloud, MOVES), []
+    for _ in range(MOVES):
         cloud = annealer.move(cloud)
         energies.append((weights.values * annealer.potential.energy(cloud).view(-1, count)).sum(1))
     by_island = torch.stack(energies).mean(0)
     # An island that missed a mode has a smaller normaliser, and so counts for less.
     shares = log_normalisers.softmax(0)
     error, first = by_island.std() * shares.norm(), count * int(by_island.argmin())
-    return float(shares @ by_island), float(error), cloud.map(lambda t: t[first : first + count])
+    return (
+        float(shares @ by_island),
+        float(error),
+        cloud.take(first + torch.arange(count, device=shares.device)),
+    )
 
 
 def _measure(annealer: Annealer, cloud: Cloud, weights: Weights) -> tuple[Cloud, Tensor, Tensor]:
     """The moved cloud, with the gap's first term and the mean U after each move."""
     gaps, energies = [], []
-    for _ in range(MEASURED_MOVES):
+    for _ in range(MOVES):
         cloud = annealer.move(cloud)
         predictions = cloud.features.combine(weights.values)
         gaps.append(fenchel_gap(annealer.problem, predictions, annealer.duals))
@@ -136,8 +143,8 @@ def _convexity(problem: Problem, duals: Tensor, shares: Tensor) -> float:
     """μ + λ2/(K·R²), with μ the loss's least curvature over ±R: how sharp P is in f."""
     scale, loss = problem.feature_map.scale, problem.loss
     from_entropy = problem.lambda2 / (duals.shape[1] * scale**2)
-    if is_coupled(loss):  # It can be flat along a line, as a softmax is.
+    if loss.base.coupled:  # It can be flat along a line, as a softmax is.
         return from_entropy
     points = (scale * (2 * k / (CURVATURE_POINTS - 1) - 1) for k in range(CURVATURE_POINTS))
-    curvatures = (loss.curvature(torch.full_like(duals, f), problem.targets) for f in points)
+    curvatures = (loss.curvature(torch.full_like(duals, f)) for f in points)
     return min(float((curvature / shares).min()) for curvature in curvatures) + from_entropy

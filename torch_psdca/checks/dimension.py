@@ -15,7 +15,7 @@ def effective_dimension(problem: Problem, positions: Tensor, predictions: Tensor
     re-weighting works only while M is well above d. m particles show d′ < m, the dimension at a
     ridge that is 1/(1 − d′/m) times too large, and d is at most that many times d′.
     """
-    curvature = problem.loss.curvature(predictions, problem.targets)
+    curvature = problem.loss.curvature(predictions)
     gram = None
     for rows, (activations, gates) in problem.feature_map.coarse.features(positions).blocks():
         if activations.shape[2] == 1:  # The outputs share them, and the mean curvature.

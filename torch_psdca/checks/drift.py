@@ -1,8 +1,8 @@
-"""Tells when the predictions of interacting particles have stopped drifting.
+"""Tells when the predictions have stopped drifting.
 
-Their duals follow the predictions, so a small gap says little. Instead the run is cut into windows
-that grow with it, and two windows' mean predictions are compared, as split R-hat does. The run is
-level when they differ by less than the noise of the model's own particles.
+A small gap is not enough: particles that barely move, or whose duals follow them, give one
+anywhere. So a run is cut into windows that grow with it, and two windows' mean predictions are
+compared, as split R-hat does. It is level when they differ by less than the model's own noise.
 """
 
 import math
@@ -12,46 +12,50 @@ import torch
 from torch import Tensor
 
 WINDOW = 0.3  # Of the run so far. More sees a slower drift, and stops later.
-LEAST_TIME = 5.0  # Of a window, in periods of the prior over 2π. Less trusts a shorter calm.
-MARGIN = 1.0  # Times the variance of the model's predictions. Less stops nearer the optimum.
 
 
 class Drift(NamedTuple):
-    """The open window's steps, with their sums of f and of f², and the last window's mean.
+    """The open window's sums of f and of f², and the last window's mean.
 
-    `ratio` is the last drift that was measured, over the model's noise.
+    Attributes:
+        samples: Those in the open window. `age` counts those of the whole run.
+        renewal: How far the window has renewed the particles. It cannot close before 1.
+        excess: Its sum of a measure that must not be positive, such as the gap over its floor.
+        ratio: The last drift that was measured, over the model's noise.
     """
 
     total: Tensor
     squares: Tensor
     previous: Tensor | None = None
-    steps: int = 0
-    time: float = 0.0
+    age: int = 0
+    samples: int = 0
+    renewal: float = 0.0
+    excess: float = 0.0
     ratio: float = math.inf
 
     @staticmethod
-    def start(like: Tensor) -> "Drift":
-        return Drift(torch.zeros_like(like), torch.zeros_like(like))
+    def start(like: Tensor, age: int = 0, previous: Tensor | None = None) -> "Drift":
+        return Drift(torch.zeros_like(like), torch.zeros_like(like), previous, age)
 
     @property
     def level(self) -> bool:
-        return self.ratio <= MARGIN
+        return self.ratio <= 1
 
-    def after(self, total: Tensor, squares: Tensor, steps: int) -> "Drift":
-        return self._replace(
-            total=self.total + total, squares=self.squares + squares, steps=self.steps + steps
-        )
+    def after(self, total: Tensor, squares: Tensor, samples: int) -> "Drift":
+        total, squares, age = self.total + total, self.squares + squares, self.age + samples
+        return self._replace(total=total, squares=squares, age=age, samples=self.samples + samples)
 
-    def measure(self, snapshots: float, curvature: Tensor) -> Tensor:
-        """The open window's drift, over the noise of a model that pools so many `snapshots`."""
-        if self.previous is None:
-            return self.total.new_full((), math.inf)
-        mean = self.total / self.steps
-        noise = (curvature * (self.squares / self.steps - mean.square())).sum() / snapshots
-        return ((curvature * (mean - self.previous).square()).sum() / noise).nan_to_num()
+    def measure(self, curvature: Tensor) -> Tensor:
+        """Σ ℓ″·(the shift of the mean)², and Σ ℓ″·(the variance within the window)."""
+        mean = self.total / self.samples
+        shift = mean if self.previous is None else mean - self.previous
+        parts = torch.stack([shift.square(), self.squares / self.samples - mean.square()])
+        return (curvature * parts).sum((1, 2))
 
-    def judged(self, run_steps: int, time: float, ratio: float) -> "Drift":
-        """After `time` more. If the window is long enough, it is closed at the measured `ratio`."""
-        if self.steps < WINDOW * run_steps or self.time + time < LEAST_TIME:
-            return self._replace(time=self.time + time)
-        return Drift.start(self.total)._replace(previous=self.total / self.steps, ratio=ratio)
+    def judged(self, shift: float, noise: float, renewal: float, excess: float) -> "Drift":
+        """After one more epoch. A window that is long enough is closed."""
+        renewal, excess = self.renewal + renewal, self.excess + excess
+        if self.samples < WINDOW * self.age or renewal < 1:
+            return self._replace(renewal=renewal, excess=excess)
+        ratio = math.inf if self.previous is None or excess > 0 else shift / max(noise, 1e-300)
+        return Drift.start(self.total, self.age, self.total / self.samples)._replace(ratio=ratio)

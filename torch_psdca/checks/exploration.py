@@ -14,7 +14,6 @@ from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import normal
 from torch_psdca.feature_maps import Autograd
 from torch_psdca.feature_maps.chunked import unchunked
-from torch_psdca.neurons import BuiltIn
 
 RESPONSIVE = 8.0  # A spread of w·x that a few chains still cross.
 RAREST = 4.0  # One over the slabs' share of the prior, relative to that. More risks a missed mode.
@@ -40,7 +39,7 @@ def steepest_column(problem: Problem, inputs: Tensor) -> int | None:
 def _rescales(problem: Problem) -> bool:
     """Whether a user's neuron scales its inputs down itself: then smaller particles quieten it."""
     feature_map = unchunked(problem.feature_map)
-    if not isinstance(feature_map, Autograd) or isinstance(feature_map.neuron, BuiltIn):
+    if not isinstance(feature_map, Autograd) or feature_map.neuron.closed_form:
         return False
     feature_map = feature_map.on_rows(slice(None, None, math.ceil(problem.rows / 64)))
     generator = torch.Generator(feature_map.inputs.device).manual_seed(0)

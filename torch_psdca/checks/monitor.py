@@ -15,9 +15,9 @@ def fenchel_gap(problem: Problem, predictions: Tensor, duals: Tensor) -> Tensor:
     It means something only on particles that g was not fitted to. On the others it falls to zero
     whatever the truth. No row's term can be negative. If one is, past rounding, it is the result.
     """
-    loss, targets = problem.loss, problem.targets
-    values, products = loss.value(predictions, targets), (predictions * duals).sum(1)
-    terms = values + loss.conjugate(duals, targets) - products
+    loss = problem.loss
+    values, products = loss.value(predictions), (predictions * duals).sum(1)
+    terms = values + loss.conjugate(duals) - products
     worst = terms.add(1 + values.abs() + products.abs(), alpha=ROUNDING).min()
     return worst.where(worst < 0, terms.clamp(min=0).mean())
 
@@ -32,24 +32,18 @@ def sound(gap: float) -> float:
     return gap
 
 
-def gap_and_floor(
-    problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gap's first term, and how much of it can be Monte Carlo noise."""
-    predictions, noises = moments(problem, features, weights)
-    return fenchel_gap(problem, predictions, duals), floor(noises, weights)
+def measure(problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor) -> Tensor:
+    """The gap's first term, two floors of Monte Carlo noise, and the mean loss.
 
-
-def moments(problem: Problem, features: FeatureSet, weights: Weights) -> tuple[Tensor, Tensor]:
-    """f and ℓ″·Var h. Interacting particles cancel what exceeds nλ2 of the latter."""
+    The first floor is that of independent particles, from ℓ″·Var h. The second is that of particles
+    which are fitted together, and so cancel what exceeds nλ2 of it.
+    """
     squares, predictions = features.mean_square(weights.values), features.combine(weights.values)
-    variances = (squares - predictions.square()).clamp(min=0)
-    return predictions, problem.loss.curvature(predictions, problem.targets) * variances
-
-
-def floor(noises: Tensor, weights: Weights) -> Tensor:
-    mean: Tensor = noises.sum(1).mean() / weights.effective_size
-    return mean
+    noises = problem.loss.curvature(predictions) * (squares - predictions.square()).clamp(min=0)
+    both = torch.stack([noises, noises / (1 + problem.coupling * noises)])
+    floors = both.sum((1, 2)) / (problem.rows * weights.effective_size)
+    gap, loss = fenchel_gap(problem, predictions, duals), problem.loss.value(predictions).mean()
+    return torch.stack([gap, *floors, loss])
 
 
 def renewal(old: Tensor, new: Tensor, weights: Weights) -> Tensor:

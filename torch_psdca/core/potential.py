@@ -59,7 +59,7 @@ class Potential:
 
     def energy(self, cloud: Cloud) -> Tensor:
         """U, `[M]`."""
-        norms = cloud.norms()
+        norms = torch.linalg.vector_norm(cloud.positions, dim=1)
         return self.data_energy(cloud).addcmul_(norms, norms, value=0.5 / self.prior_std**2)
 
     def data_gradient(

@@ -1,33 +1,57 @@
 """The objective: P(p) = (1/n) Σ ℓ_i(E_p[h_i]) + λ1·E_p‖θ‖² + λ2·E_p[log p]."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
+from torch_psdca.core.cloud import Cloud
 from torch_psdca.feature_maps import FeatureMap
-from torch_psdca.losses import Loss
+from torch_psdca.losses import RowLoss
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`targets` is float64, `[n, K]`, on the device of the feature map."""
+    """`loss` is on the device of the feature map."""
 
     feature_map: FeatureMap
-    targets: Tensor
-    loss: Loss
+    loss: RowLoss
     lambda1: float
     lambda2: float
+    _latest: list[Cloud] = field(default_factory=list, repr=False)
+
+    def cloud(self, positions: Tensor) -> Cloud:
+        """These positions with their features. Those of the latest call are kept."""
+        if not self._latest or self._latest[0].positions is not positions:
+            self._latest.clear()
+            self.keep(Cloud(positions, self.feature_map.features(positions)))
+        return self._latest[0]
+
+    def keep(self, cloud: Cloud) -> None:
+        """Spare `cloud` its work. The features must have the bits that it would give them."""
+        self._latest[:] = [cloud]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the rows."""
+        return values.mean(0)
+
+    def through(self, feature_map: FeatureMap) -> "Problem":
+        same = feature_map is self.feature_map
+        return self if same else replace(self, feature_map=feature_map, _latest=[])
 
     @property
     def coarse(self) -> "Problem":
         """With the feature map that steers moves."""
-        feature_map = self.feature_map.coarse
-        return self if feature_map is self.feature_map else replace(self, feature_map=feature_map)
+        return self.through(self.feature_map.coarse)
 
     @property
     def rows(self) -> int:
-        return len(self.targets)
+        return len(self.loss)
+
+    @property
+    def device(self) -> torch.device:
+        return self.loss.targets.device
 
     @property
     def coupling(self) -> float:

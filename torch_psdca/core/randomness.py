@@ -21,11 +21,13 @@ class Purpose(IntEnum):
     PRIOR_GAP = 1
     UNSEEN_DIRECTIONS = 2
     RANDOM_ITERATE = 3
+    TRANSITION = 4
     MODE_SEARCH = 5
     CERTIFICATE = 6
     DUAL_VALUE = 7
     CHAINS = 8
     RANK = 9
+    SECOND_RUN = 10
 
 
 def resolve_seed(seed: int | None) -> int:

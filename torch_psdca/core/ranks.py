@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.cloud import Cloud
-from torch_psdca.feature_maps import FeatureMap
+from torch_psdca.core.problem import Problem
 from torch_psdca.features import FeatureSet
 
 T = TypeVar("T")
@@ -39,16 +39,16 @@ class Ranks:
     def sum(self, values: Tensor) -> Tensor:
         return values
 
-    def gather(self, own: Tensor, count: int) -> Tensor:
-        """An entry for each of `count` particles, from every rank's entries for its share."""
+    def gather(self, own: Tensor, count: int | None = None) -> Tensor:
+        """An entry for each of the `count` particles, from every rank's entries for its share."""
         return own
 
     def broadcast(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Rank 0's tensors. Ranks on unlike processors can round differently."""
         return tensors
 
-    def on_first(self, compute: Callable[[], T]) -> T:
-        """Rank 0 computes it. Every rank gets the result, or raises the error."""
+    def on_first(self, compute: Callable[[], T], device: torch.device | None = None) -> T:
+        """Rank 0 computes it. All get the result, on `device` or the CPU, or raise the error."""
         return compute()
 
     def require_same(self, values: dict[str, Any]) -> None:
@@ -58,6 +58,6 @@ class Ranks:
         """The features of all `count` particles, as far as products with them go."""
         return own
 
-    def take(self, own: Cloud, count: int, parents: Tensor, feature_map: FeatureMap) -> Cloud:
+    def take(self, problem: Problem, own: Tensor, count: int, parents: Tensor) -> Cloud:
         """This rank's share of the `parents`, which index all `count` particles."""
-        return own.take(parents)
+        return problem.cloud(own).take(parents)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_psdca.core.randomness import uniform
 
 SELECT_BELOW = 0.7  # Of the particles. Higher keeps weights more even, and makes more copies.
+SHORTENING, TRIALS = 0.8, 64  # Lengths of a tilt. Finer ones waste less of the allowed range.
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,16 @@ class Weights:
         """These weights times exp(−energy), normalised."""
         return Weights((self.log - energy).log_softmax(-1))
 
-    def trials(self, lengths: Tensor, energy: Tensor) -> tuple[Tensor, Tensor]:
-        """For a tilt by each length times `energy`: the effective size, and the log of the sum."""
+    def trials(self, energy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Lengths up to 1. For a tilt by each times `energy`, the effective size and log sum."""
+        lengths = SHORTENING ** torch.arange(TRIALS, dtype=energy.dtype, device=energy.device)
         exponents = self.log.addcmul(lengths.view(-1, *[1] * energy.ndim), energy, value=-1)
         peaks = exponents.amax(-1, keepdim=True)
         # Terms this small change no sum, and would be slow to compute.
         terms = exponents.sub_(peaks).clamp_(min=-100).exp_()
         totals = terms.sum(-1)
         sizes = (totals / torch.linalg.vector_norm(terms, dim=-1)).square()
-        return sizes, totals.log() + peaks[..., 0]
+        return lengths, sizes, totals.log() + peaks[..., 0]
 
     def select(self, count: int, generator: torch.Generator) -> Tensor:
         """Draw `count` parents systematically: particle m has count·r_m copies, rounded."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.neurons import BuiltIn
+from torch_psdca.neurons import kind_of
 
 # Arrays at an epoch's peak with MALA, which takes the most. `benchmarks/memory.py` measures them.
 FEATURE_ARRAYS = 7.5  # Of n × M.
@@ -77,11 +77,11 @@ class Budget:
         width, size = model.particles.shape[1], self.particles * model.particles.element_size()
         by_row = INPUT_BYTES * model.in_features + DUAL_BYTES * model.out_features
         if self.table:
-            by_row += size * (width - model.in_features * isinstance(model.neuron, BuiltIn))
+            by_row += size * (width - model.in_features * kind_of(model.neuron).closed_form)
         return PARTICLE_ARRAYS * width * size + rows * by_row
 
     def _features(self, numbers: float) -> int:
-        outputs = 1 if isinstance(self.model.neuron, BuiltIn) else self.model.out_features
+        outputs = 1 if kind_of(self.model.neuron).closed_form else self.model.out_features
         return int(numbers * outputs * self.model.particles.element_size())
 
 

@@ -86,5 +86,6 @@ class Source:
             standard.warn_of_losses(rows)
             rows = standard.apply(rows)
         scale = self.model.scale if standard is None else standard.scale
-        vet(rows.loss, rows.targets, self.model.out_features, scale)
+        if rows.loss.base.users:
+            vet(rows.loss, self.model.out_features, scale)
         return rows

@@ -4,17 +4,13 @@ import copy
 import math
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_psdca.data import spread
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.losses.hessian import is_softmax
-from torch_psdca.losses.scaled import Scaled, base_of
-from torch_psdca.losses.shifted import Shifted
-from torch_psdca.losses.vetting import of_residuals
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.standardisation import Standardisation
 
@@ -32,6 +28,20 @@ class Standard(NamedTuple):
 
     maps: Standardisation
     scale: float
+    as_written: bool = True
+
+    def stored(self) -> dict[str, Any]:
+        buffers = {name: value.clone() for name, value in self.maps.state_dict().items()}
+        return {"scale": self.scale, "as_written": self.as_written} | buffers
+
+    @staticmethod
+    def restored(stored: dict[str, Any]) -> "Standard":
+        buffers = dict(stored)
+        scale, as_written = float(buffers.pop("scale")), buffers.pop("as_written", False)
+        sizes = (len(buffers[name]) for name in ("input_factor", "output_centre"))
+        maps = Standardisation(next(sizes), next(sizes), buffers["deviation"].cpu())
+        maps.load_state_dict(buffers)
+        return Standard(maps, scale, as_written)
 
     @staticmethod
     def of(model: MeanFieldNet) -> "Standard | None":
@@ -50,13 +60,13 @@ class Standard(NamedTuple):
         )
         maps.deviation.fill_(1)
         maps.set_inputs(*_learnt_inputs(rows) if learnt else _inputs(rows))
-        scale = CLASSES_SCALE if is_softmax(rows.loss) else BINARY_SCALE
-        if of_residuals(rows.loss, rows.targets, outputs):
-            centre, size, farthest = spread.measure(rows.targets[:, :outputs], rows.shares)
+        scale = CLASSES_SCALE if rows.loss.base.coupled else BINARY_SCALE
+        if rows.loss.real:
+            centre, size, farthest = spread.measure(rows.loss.targets, rows.shares)
             maps.output_centre.copy_(centre)
             maps.output_spread.copy_(size)
             scale = max(REAL_SCALE, TARGET_ROOM * float((farthest / size).nan_to_num().max()))
-        elif not hasattr(base_of(rows.loss), "encode"):
+        elif not rows.loss.base.on_labels:
             maps.output_centre.copy_(best_constant(rows, outputs))
         return Standard(maps, scale * _gate_room(outputs))
 
@@ -71,35 +81,29 @@ class Standard(NamedTuple):
         """For a backbone's new outputs."""
         maps = copy.deepcopy(self.maps)
         maps.set_inputs(*_learnt_inputs(rows))
-        return Standard(maps, self.scale)
+        return self._replace(maps=maps)
 
     def apply(self, rows: TrainingSet, training: bool = True) -> TrainingSet:
         """Outliers among `training` rows are drawn in, to where they can be fitted."""
-        maps, outputs, loss = self.maps, len(self.maps.output_centre), rows.loss
-        inputs, targets = maps.inputs(rows.inputs).to(maps.input_factor), rows.targets
+        maps, loss = self.maps, rows.loss
+        inputs = maps.inputs(rows.inputs).to(maps.input_factor)
         if training:
             varied = max(1, int(maps.input_factor.count_nonzero()))
             limit = FARTHEST_INPUT * REACH / math.sqrt(varied)
             inputs.clamp_(-limit, limit)
         centre, size = maps.output_centre.double(), maps.output_spread.double()
-        if of_residuals(loss, targets, outputs):
-            own = (targets[:, :outputs] - centre) / size.where(size > 0, 1)
-            own = own.clamp(-self.scale, self.scale) if training else own
-            targets = torch.cat([own, targets[:, outputs:]], 1)
-        elif centre.any():
-            shifts = centre.expand(len(targets), -1)
-            targets = torch.cat([targets[:, :outputs], shifts, targets[:, outputs:]], 1)
-            loss = (
-                replace(loss, base=Shifted(loss.base))
-                if isinstance(loss, Scaled)
-                else Shifted(loss)
-            )
-        return replace(rows, inputs=inputs, targets=targets, loss=loss)
+        size = size.where(size > 0, 1)
+        if loss.base.on_residuals or not (self.as_written or (size == 1).all()):
+            own = (loss.targets - centre) / size
+            loss = replace(loss, targets=own.clamp(-self.scale, self.scale) if training else own)
+        elif not loss.base.on_labels:
+            loss = replace(loss, base=loss.base.in_units(centre, size))
+        return replace(rows, inputs=inputs, loss=loss)
 
     def warn_of_losses(self, rows: TrainingSet) -> None:
         """Say what the standardised problem cannot keep of these targets."""
         centre, size = self.maps.output_centre, self.maps.output_spread
-        if not of_residuals(rows.loss, rows.targets, len(centre)):
+        if not rows.loss.real:
             return
         if ((size > 0) & (size < 10 * torch.finfo(size.dtype).eps * centre.abs())).any():
             warnings.warn(
@@ -108,8 +112,8 @@ class Standard(NamedTuple):
                 stacklevel=2,
             )
         fitted, given = self.apply(rows), self.apply(rows, training=False)
-        zeros = rows.targets.new_zeros(len(rows.targets), len(centre))
-        before, after = (part.loss.derivative(zeros, part.targets) for part in (fitted, given))
+        zeros = torch.zeros_like(rows.loss.targets)
+        before, after = (part.loss.derivative(zeros) for part in (fitted, given))
         if len(changed := (~torch.isclose(before, after)).nonzero()):
             warnings.warn(
                 f"the target of row {int(changed[0, 0])} (counted from 0) is an outlier beyond the "
@@ -125,9 +129,9 @@ def _gate_room(outputs: int) -> float:
 
 def best_constant(rows: TrainingSet, outputs: int) -> Tensor:
     """`[K]`, by short Newton steps."""
-    constant = rows.targets.new_zeros(outputs)
+    constant = rows.loss.targets.new_zeros(outputs)
     for _ in range(CONSTANT_STEPS):
-        arguments = constant.expand(len(rows.targets), -1), rows.targets
+        arguments = (constant.expand(len(rows.loss), -1),)
         step = rows.loss.derivative(*arguments).sum(0) / rows.loss.curvature(*arguments).sum(0)
         constant = constant - step.nan_to_num().clamp(-1, 1) / (2 if outputs > 1 else 1)
         if not step.abs().max() > 1e-4:

@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from torch_psdca.data.arrays import checked_rows, sample_weights
-from torch_psdca.losses import Loss, LossChoice
-from torch_psdca.losses.criteria import ON_LABELS, Terms, terms
-from torch_psdca.losses.hessian import is_softmax
-from torch_psdca.losses.scaled import Scaled
-from torch_psdca.losses.vetting import of_residuals
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.losses import LossChoice, RowLoss
+from torch_psdca.losses.criteria import Terms, terms
+from torch_psdca.model import MeanFieldNet, standard_outputs
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """A private CPU copy: `inputs` `[n, d]`, and float64 `targets` as `loss` takes them.
+    """A private CPU copy: `inputs` `[n, d]`, and the `loss` with their targets.
 
     Rows of weight 0 are left out. The others' weights are part of `loss`, and so of the duals.
 
@@ -31,24 +28,24 @@ class TrainingSet:
     """
 
     inputs: Tensor
-    targets: Tensor
-    loss: Loss
+    loss: RowLoss
     weights: Tensor | None = None
     labels: Tensor | None = None
 
     @cached_property
     def digest(self) -> str:
         """Identifies the rows and their order, whichever dtype they came in."""
-        return digest(self.inputs, self.targets)
+        columns = [self.loss.targets.reshape(len(self.loss), -1), self.loss.factors]
+        return digest(self.inputs, torch.cat([part for part in columns if part is not None], 1))
 
     @property
     def shares(self) -> Tensor:
         """The kept rows' weights, `[n, 1]`, with a mean of 1."""
-        return self.weighted(self.targets.new_ones(self.given_rows, 1))
+        return self.weighted(self.loss.targets.new_ones(self.given_rows, 1))
 
     @property
     def given_rows(self) -> int:
-        return len(self.inputs if self.weights is None else self.weights)
+        return len(self.loss if self.weights is None else self.weights)
 
     def own_rows(self, rows: Tensor) -> Tensor:
         """The user's row numbers as ours."""
@@ -75,22 +72,22 @@ class TrainingSet:
         )
 
     def mean_loss(self, predictions: Tensor) -> float:
-        return float(self.loss.value(predictions, self.targets).mean())
+        return float(self.loss.value(predictions).mean())
 
     def predicted(self, model: MeanFieldNet) -> Tensor:
         """The model's standardised outputs on these standardised rows, in float64 on the CPU."""
-        return model._standard(self.inputs.to(model.particles)).cpu().double()
+        return standard_outputs(model, self.inputs.to(model.particles)).cpu().double()
 
     def accuracy(self, predictions: Tensor) -> float | None:
         """The share of right labels, without the rows that the loss ignores."""
         if (labels := self.labels) is None:
             return None
-        if not is_softmax(self.loss):
+        if not self.loss.base.coupled:
             return float(((predictions > 0) == (labels > 0.5)).double().mean())
         classes = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
         counted = torch.ones_like(classes, dtype=torch.bool)
-        if isinstance(self.loss, Scaled):
-            counted = self.loss.factors(self.targets)[:, 0] > 0
+        if self.loss.factors is not None:
+            counted = self.loss.factors[:, 0] > 0
         return float((predictions.argmax(1) == classes)[counted].double().mean())
 
 
@@ -114,22 +111,15 @@ def training_set(
     weights = None if sample_weight is None else sample_weights(sample_weight, len(inputs))
     kept = slice(None) if weights is None or weights.all() else weights > 0
     found = terms(choice, labels[kept], model.out_features)
-    classes = labels[kept] if isinstance(found.loss, ON_LABELS) else None
-    if weights is None and found.factors is None:
-        return TrainingSet(inputs, found.targets, found.loss, None, classes)
-    given = labels.new_ones(len(labels)) if weights is None else weights
-    factors = _factors(found, given[kept])
+    classes = labels[kept] if found.loss.on_labels else None
+    factors = _factors(found, (labels.new_ones(len(labels)) if weights is None else weights)[kept])
     shares = None if weights is None else (weights / weights[kept].mean())[:, None]
-    if bool((factors == 1).all()):
-        return TrainingSet(inputs[kept], found.targets, found.loss, shares, classes)
-    targets = torch.cat([found.targets.reshape(len(factors), -1), factors], dim=1)
-    return TrainingSet(inputs[kept], targets, Scaled(found.loss, factors.shape[1]), shares, classes)
+    loss = RowLoss(found.loss, found.targets, None if bool((factors == 1).all()) else factors)
+    return TrainingSet(inputs[kept], loss, shares, classes)
 
 
 def warn_if_out_of_reach(data: TrainingSet, model: MeanFieldNet) -> None:
-    if not of_residuals(data.loss, data.targets, model.out_features):
-        return
-    largest = float(data.targets[:, : model.out_features].abs().max())
+    largest = float(data.loss.targets.abs().max()) if data.loss.real else 0
     if largest > model.scale * (1 + 1e-6):
         warnings.warn(
             f"targets reach ±{largest:.4g}, but the model's outputs stay within ±scale = "

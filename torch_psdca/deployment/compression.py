@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import built_in_layers
+from torch_psdca.model import built_in_layers, standard_outputs
 from torch_psdca.sequential import sequential
 from torch_psdca.training.run import Run
 
@@ -29,7 +29,7 @@ def compress(run: Run, width: int) -> nn.Sequential:
     rows = run.source.rows()
     inputs = (rows if standard is None else standard.apply(rows)).inputs.double()
     inputs, roots = _with_blends(inputs, rows.shares, generator)
-    wanted = roots * model._standard(inputs.to(model.particles)).cpu().double()
+    wanted = roots * standard_outputs(model, inputs.to(model.particles)).cpu().double()
     inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
     heads = heads[
         torch.randperm(len(heads), generator=generator, device="cpu")[: max(CANDIDATES, width)]

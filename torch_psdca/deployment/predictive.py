@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
 from torch_psdca.data.standard import Standard
-from torch_psdca.losses.vetting import of_residuals
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.neurons import evaluate
+from torch_psdca.neurons import evaluate, kind_of
 from torch_psdca.tensors import as_tensor
 from torch_psdca.training.run import Run
 
@@ -70,7 +69,7 @@ class Predictive(nn.Module):
         """φ, `[K, m, n]`."""
         model, particles = self.model, self.particles
         h = evaluate(
-            model.neuron, particles, rows.to(particles), model.out_features, model.scale
+            kind_of(model.neuron), particles, rows.to(particles), model.out_features, model.scale
         ).dense()
         return ((h - h.mean(0)) / math.sqrt(len(particles))).permute(2, 0, 1)
 
@@ -83,8 +82,8 @@ def predictive(run: Run, lambda2: float, validation: loaders.Data) -> Predictive
             f"{found}"
         )
     result, standard = uncalibrated(run, lambda2), Standard.of(run.model)
-    rows, outputs = held_out.held_out(standard), run.model.out_features
-    residuals = rows.predicted(result.model) - rows.targets[:, :outputs]
+    rows = held_out.held_out(standard)
+    residuals = rows.predicted(result.model) - _targets(held_out.given.loss.targets, standard)
     scores = residuals.abs() / result.widening(rows.inputs.to(result.particles)).cpu()
     # The root mean square would be the likeliest σ, but heavy tails make its intervals too wide.
     noise = scores.quantile(COVERED, dim=0) / WIDTH
@@ -96,7 +95,7 @@ def predictive(run: Run, lambda2: float, validation: loaders.Data) -> Predictive
 def uncalibrated(run: Run, lambda2: float) -> Predictive:
     """With a σ of 1."""
     model, outputs = copy.deepcopy(run.whole_model()), run.model.out_features
-    if not of_residuals(run.source.given.loss, run.source.given.targets, outputs):
+    if not run.source.given.loss.real:
         raise ValueError(
             "predictive is for real targets, with a loss on their residuals such as the squared "
             "loss. For labels or counts, the model's outputs give the distribution already"
@@ -111,7 +110,7 @@ def uncalibrated(run: Run, lambda2: float) -> Predictive:
         model, copy.deepcopy(run.source.backbone), model.particles.detach()[parents]
     )
     rows = run.source.held_out(Standard.of(model))
-    curvatures = rows.loss.curvature(rows.targets[:, :outputs], rows.targets)
+    curvatures = rows.loss.curvature(_targets(run.source.given.loss.targets, Standard.of(model)))
     gram = torch.eye(count, dtype=torch.float64, device="cpu").repeat(outputs, 1, 1)
     gram *= len(curvatures) * lambda2
     for inputs, part in zip(
@@ -124,3 +123,10 @@ def uncalibrated(run: Run, lambda2: float) -> Predictive:
         torch.linalg.solve_triangular(torch.linalg.cholesky(gram), scales, upper=False)
     )
     return result
+
+
+def _targets(given: Tensor, standard: Standard | None) -> Tensor:
+    if standard is None:
+        return given
+    spread = standard.maps.output_spread
+    return (given - standard.maps.output_centre) / spread.where(spread > 0, 1)

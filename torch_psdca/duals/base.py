@@ -1,6 +1,7 @@
 """What the solver asks of a dual update."""
 
-from typing import NamedTuple, Protocol, runtime_checkable
+import math
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -14,14 +15,12 @@ class Reweighted(NamedTuple):
     """New duals, and the weights that follow them.
 
     Attributes:
-        trusted: The fraction of the step that was taken.
         rise: That of the dual.
         effort: The iterations that the next update should try. Knowing them spares a GPU the waits.
     """
 
     duals: Tensor
     weights: Weights
-    trusted: float = 1.0
     rise: float = 0.0
     effort: int = 1
 
@@ -29,6 +28,8 @@ class Reweighted(NamedTuple):
 @runtime_checkable
 class DualUpdate(Protocol):
     """Raises the dual on fixed particles. Changes none of its arguments."""
+
+    name: ClassVar[str]
 
     def period(self, rows: int) -> int:
         """How many rows are updated between two resamplings."""
@@ -47,17 +48,10 @@ class DualUpdate(Protocol):
         effort: int = 1,
     ) -> Reweighted: ...
 
-    def finish(
-        self, problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor, lr: float
-    ) -> Reweighted:
-        """The re-weighting that ends a fit."""
 
-
-def dual_rise(
-    problem: Problem, features: FeatureSet, weights: Weights, before: Tensor, after: Tensor
-) -> Tensor:
-    """D(after) − D(before), with the integral taken over particles that stand for p[before]."""
-    loss, targets = problem.loss, problem.targets
-    energy = problem.coupling * features.pair(after - before)
-    conjugates = loss.conjugate(before, targets) - loss.conjugate(after, targets)
-    return conjugates.mean() - problem.lambda2 * (weights.log - energy).logsumexp(0)
+def require_finite_duals(summary: float) -> None:
+    if not math.isfinite(summary):
+        raise RuntimeError(
+            "the dual update met NaN or infinity: check the loss's derivative, curvature and "
+            "conjugate. The model and optimizer keep their last good state"
+        )

@@ -1,6 +1,7 @@
 """The paper's dual update: one row at a time."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,10 +9,9 @@ from torch import Tensor
 from torch_psdca.arguments import count
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.base import Reweighted, dual_rise
+from torch_psdca.duals.base import Reweighted
 from torch_psdca.features import FeatureSet
-from torch_psdca.losses import Loss
-from torch_psdca.losses.hessian import is_coupled, is_softmax, softmax_weights
+from torch_psdca.losses import RowLoss
 
 SOLVE_TOLERANCE = 1e-12  # Relative. A little above float64's rounding.
 READ_AT_ONCE = 16  # Rows of the features. Fewer take less memory, in more operations.
@@ -27,6 +27,7 @@ class Coordinate:
     """
 
     resample_every: int | None = None
+    name: ClassVar[str] = "coordinate"
 
     def __post_init__(self) -> None:
         if self.resample_every is not None:
@@ -50,25 +51,21 @@ class Coordinate:
         effort: int = 1,
     ) -> Reweighted:
         """Every solve takes `effort` iterations. If one needed more, the sweep is made again."""
-        if is_coupled(problem.loss) and not is_softmax(problem.loss):
+        if problem.loss.base.coupled and problem.loss.base.users:
             raise ValueError(
                 'coordinate updates cannot take a function that couples the outputs. Use "newton"'
             )
         rows = torch.arange(problem.rows, device=duals.device) if rows is None else rows
         while True:
             new, log_weights, needed = _sweep(problem, features, weights, duals, rows, lr, effort)
-            rise = dual_rise(problem, features, weights, duals, new)
+            energy = problem.coupling * features.pair(new - duals)
+            rise = (problem.loss.conjugate(duals) - problem.loss.conjugate(new)).mean()
+            rise -= problem.lambda2 * (weights.log - energy).logsumexp(0)
             rise_value, most = torch.stack([rise, needed]).tolist()
             if most <= effort or effort >= SOLVE_STEPS:
                 following = max(int(most) + (most > 1), effort - 1, 1)
-                return Reweighted(new, Weights(log_weights), 1.0, rise_value, following)
+                return Reweighted(new, Weights(log_weights), rise_value, following)
             effort = min(4 * effort, SOLVE_STEPS)
-
-    def finish(
-        self, problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor, lr: float
-    ) -> Reweighted:
-        """The paper returns an iterate as it is."""
-        return Reweighted(duals, weights)
 
 
 def _sweep(
@@ -81,19 +78,17 @@ def _sweep(
     effort: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The new duals and log-weights, and the most iterations that a solve called for."""
-    loss, duals, log_weights = problem.loss, duals.clone(), weights.log.clone()
+    duals, log_weights = duals.clone(), weights.log.clone()
     stiffness = duals.shape[1] * problem.feature_map.scale**2 * problem.coupling
-    solve = maximise_coupled if is_coupled(loss) else maximise
+    solve = maximise_coupled if problem.loss.base.coupled else maximise
     needed = duals.new_zeros(())
     for block in rows.split(READ_AT_ONCE):
         by_row = features.rows(block).dense().transpose(0, 1)
-        for i, row, target in zip(
-            block[:, None], by_row, problem.targets[block, None], strict=True
-        ):
-            row, dual = row.double(), duals.index_select(0, i)
+        for i, row in zip(block[:, None], by_row, strict=True):
+            row, dual, loss = row.double(), duals.index_select(0, i), problem.loss[i]
             prediction = log_weights.softmax(0)[None] @ row
-            best, iterations = solve(loss, prediction, dual, target, stiffness, effort)
-            new = loss.project(dual.lerp(best, lr), target)
+            best, iterations = solve(loss, prediction, dual, stiffness, effort)
+            new = loss.project(dual.lerp(best, lr))
             log_weights.addmv_(row, (new - dual)[0], alpha=-problem.coupling)
             duals.index_copy_(0, i, new)
             needed = needed.maximum(iterations)
@@ -101,10 +96,9 @@ def _sweep(
 
 
 def maximise(
-    loss: Loss,
+    loss: RowLoss,
     predictions: Tensor,
     duals: Tensor,
-    targets: Tensor,
     stiffness: float,
     steps: int = SOLVE_STEPS,
 ) -> tuple[Tensor, Tensor]:
@@ -114,12 +108,12 @@ def maximise(
     conjugate's domain. The slope is at least 1, which brackets the root. Newton steps that leave
     the bracket, or fail to halve, give way to bisection.
     """
-    point, slopes, needed = predictions, loss.derivative(predictions, targets), []
+    point, slopes, needed = predictions, loss.derivative(predictions), []
     residual = stiffness * (slopes - duals)
     low, high = point - residual.clamp(min=0), point - residual.clamp(max=0)
     last_step = 4 * (high - low)
     while True:
-        step = residual / (1 + stiffness * loss.curvature(point, targets))
+        step = residual / (1 + stiffness * loss.curvature(point))
         size = step.abs()
         needed.append(unsettled := size > SOLVE_TOLERANCE * (1 + point.abs()))
         if len(needed) > steps:
@@ -128,17 +122,16 @@ def maximise(
         unsafe = (newton < low) | (newton > high) | (2 * size > last_step)
         following = torch.where(unsafe, (low + high) / 2, newton).where(unsettled, point)
         last_step, point = (following - point).abs(), following
-        slopes = loss.derivative(point, targets)
+        slopes = loss.derivative(point)
         residual = point - predictions + stiffness * (slopes - duals)
         if len(needed) < steps:
             low, high = point.where(residual < 0, low), point.where(residual > 0, high)
 
 
 def maximise_coupled(
-    loss: Loss,
+    loss: RowLoss,
     predictions: Tensor,
     duals: Tensor,
-    targets: Tensor,
     stiffness: float,
     steps: int = SOLVE_STEPS,
 ) -> tuple[Tensor, Tensor]:
@@ -149,10 +142,10 @@ def maximise_coupled(
     """
     point, needed = predictions, []
     while True:
-        slopes = loss.derivative(point, targets)
+        slopes = loss.derivative(point)
         residual = point - predictions + stiffness * (slopes - duals)
         # The Jacobian is diagonal less rank one: I + diag(w) − w·wᵀ/Σw.
-        weights = stiffness * softmax_weights(loss, point, targets)
+        weights = stiffness * point.softmax(1) * (1 if loss.factors is None else loss.factors)
         shares = weights / (1 + weights)
         mean = (shares * residual).sum(1, keepdim=True) / shares.sum(1, keepdim=True)
         step = residual / (1 + weights) + shares * mean.nan_to_num()

@@ -9,7 +9,7 @@ from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.conjugate_gradients import conjugate_gradients
 from torch_psdca.features import FeatureSet
-from torch_psdca.losses import hessian
+from torch_psdca.losses import RowLoss
 
 
 class NewtonSystem:
@@ -24,13 +24,13 @@ class NewtonSystem:
         problem: Problem,
         features: FeatureSet,
         weights: Weights,
-        targets: Tensor,
+        loss: RowLoss,
         damping: float,
         duals: Tensor | None = None,
     ) -> None:
         self._features, self._weights, self._coupling = features, weights.values, problem.coupling
         self.predictions = features.combine(weights.values)
-        self.root = hessian.root(problem.loss, self.predictions, targets, duals)
+        self.root = loss.root(self.predictions, duals)
         self._factor = damping * problem.coupling
 
     def solutions(self, right_side: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

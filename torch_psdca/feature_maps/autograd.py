@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_psdca.features import Features, FeatureSet
-from torch_psdca.neurons import Neuron, evaluate
+from torch_psdca.neurons import Kind, evaluate
 
 
 @dataclass(frozen=True)
 class Autograd:
     """Any neuron, in the user's coordinates."""
 
-    neuron: Neuron
+    neuron: Kind
     inputs: Tensor
     out_features: int
     scale: float

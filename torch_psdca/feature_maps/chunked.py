@@ -78,11 +78,8 @@ class Streamed:
     positions: Tensor
     last: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        yield self.positions
-
-    def like(self, parts: Iterator[Tensor]) -> "Streamed":
-        return Streamed(self.feature_map, *parts)  # type: ignore[arg-type]
+    def take(self, parents: Tensor) -> "Streamed":
+        return Streamed(self.feature_map, self.positions[parents])
 
     @property
     def num_rows(self) -> int:

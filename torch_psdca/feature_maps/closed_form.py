@@ -92,8 +92,9 @@ class ClosedForm:
         return _joined(particles[:, :size] @ self.basis, particles[:, size:])
 
     def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
-        heads, tails = self._split(positions)
-        size, rank = self.basis.shape
+        (size, rank), (heads, tails) = self.basis.shape, self._split(positions)
+        if not size:
+            return positions
         if rank == size:
             return _joined(heads @ self.basis.T, tails)
         # The training rows say nothing about the other directions, so those follow the prior.

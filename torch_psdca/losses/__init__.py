@@ -2,5 +2,6 @@
 
 from torch_psdca.losses.base import Loss
 from torch_psdca.losses.criteria import LossChoice, resolve_loss
+from torch_psdca.losses.on_rows import RowLoss
 
-__all__ = ["Loss", "LossChoice", "resolve_loss"]
+__all__ = ["Loss", "LossChoice", "RowLoss", "resolve_loss"]

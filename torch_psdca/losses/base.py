@@ -1,39 +1,102 @@
-"""What training asks of a loss, and the checks that the losses share."""
+"""What training asks of a loss, and what a loss says about itself."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from torch_psdca.losses.hessian import Root
 
-class Loss(Protocol):
+
+class Loss(ABC):
     """A smooth loss that is convex in the predictions f.
 
-    Predictions and duals g are float64 tensors `[n, K]`, for any subset of the rows. So are the
-    targets y, unless the loss takes labels. Such a loss also has `encode(y, out_features)`, which
-    checks the user's labels `[n, columns]` and returns the y that the other methods receive.
+    Predictions and duals g are float64 tensors `[n, K]`, for any subset of the rows. The targets y
+    are those that `encode` gave.
+
+    Attributes:
+        name: What a checkpoint calls it.
+        on_residuals: Whether it depends on f − y alone, so that targets may be shifted and scaled.
+        on_labels: Whether y holds labels, and f their logits.
+        encodes: Whether a user's loss has targets in a form of its own.
+        coupled: Whether its Hessian has entries off the diagonal.
+        users: Whether a user wrote it, so that it must be checked.
+        by_autograd: Whether its derivatives come from its value, so that they cannot disagree.
     """
 
+    name: str
+    on_residuals = on_labels = encodes = coupled = users = by_autograd = False
+
+    @abstractmethod
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """ℓ(f), `[n]`."""
 
+    @abstractmethod
     def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """ℓ′(f), `[n, K]`."""
 
+    @abstractmethod
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """ℓ″(f) for each output, `[n, K]`: the diagonal of the Hessian."""
 
+    @abstractmethod
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         """ℓ*(g), the supremum over f of f·g − ℓ(f), `[n]`."""
 
+    @abstractmethod
     def project(self, duals: Tensor, targets: Tensor) -> Tensor:
         """The nearest duals at which ℓ* is finite, `[n, K]`."""
 
+    def encode(self, labels: Tensor, out_features: int) -> Tensor:
+        """Check the user's y, `[n, columns]`, and return it as the other methods take it."""
+        if labels.shape[1] != out_features:
+            raise ValueError(
+                f"y has {labels.shape[1]} values a row, but the model has "
+                f"out_features={out_features}"
+            )
+        return labels
 
-def require_columns(labels: Tensor, out_features: int) -> None:
-    if labels.shape[1] != out_features:
-        raise ValueError(
-            f"y has {labels.shape[1]} values a row, but the model has out_features={out_features}"
-        )
+    def root(
+        self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
+    ) -> Root:
+        """Of the Hessian of a `coupled` loss times `factors`, for a step from these `duals`."""
+        raise NotImplementedError
+
+    def in_units(self, centre: Tensor, spread: Tensor) -> "Loss":
+        """This loss of `centre` + `spread`·f, for each unit of variance."""
+        return Rescaled(self, centre, spread)
+
+
+class Rescaled(Loss):
+    """ℓ(c + s·f)/v, with v the mean of s². Its conjugate is ℓ*(v·g/s)/v − c·g/s."""
+
+    def __init__(self, base: Loss, centre: Tensor, spread: Tensor) -> None:
+        self.base, self.centre, self.spread = base, centre, spread
+        self.users, self.encodes = base.users, base.encodes
+
+    def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        centre, spread, variance = self._units(predictions)
+        return self.base.value(centre + spread * predictions, targets) / variance
+
+    def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        centre, spread, variance = self._units(predictions)
+        return self.base.derivative(centre + spread * predictions, targets) * (spread / variance)
+
+    def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        centre, spread, variance = self._units(predictions)
+        return self.base.curvature(centre + spread * predictions, targets) * (spread**2 / variance)
+
+    def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
+        centre, spread, variance = self._units(duals)
+        raw = self.base.project(duals * (variance / spread), targets)
+        return (self.base.conjugate(raw, targets) - raw @ centre) / variance
+
+    def project(self, duals: Tensor, targets: Tensor) -> Tensor:
+        _, spread, variance = self._units(duals)
+        return self.base.project(duals * (variance / spread), targets) * (spread / variance)
+
+    def _units(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        centre, spread = self.centre.to(like), self.spread.to(like)
+        return centre, spread, spread.square().mean()
 
 
 def listed(labels: Tensor) -> str:

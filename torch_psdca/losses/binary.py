@@ -1,18 +1,18 @@
 """Losses on yes-or-no labels. Each is a sum over the outputs."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import listed, require_columns
+from torch_psdca.losses.base import Loss, listed
 
 
-class _Margin:
+class _Margin(Loss):
     """A function of yf, for y = ±1, whose duals have s = −gy in [0, 1]."""
 
+    on_labels = True
+
     def encode(self, labels: Tensor, out_features: int) -> Tensor:
-        require_columns(labels, out_features)
+        super().encode(labels, out_features)
         found = set(labels.unique().tolist())
         if not (found <= {-1, 1} or found <= {0, 1}):
             raise ValueError(
@@ -25,9 +25,10 @@ class _Margin:
         return -targets * (-duals * targets).clamp(0, 1)
 
 
-@dataclass(frozen=True)
 class Logistic(_Margin):
     """ℓ = log(1 + exp(−yf)), with ℓ*(g) = s·log s + (1 − s)·log(1 − s) at s = −gy in [0, 1]."""
+
+    name = "logistic"
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return -torch.nn.functional.logsigmoid(targets * predictions).sum(-1)
@@ -42,9 +43,10 @@ class Logistic(_Margin):
         return _negative_entropy(-duals * targets)
 
 
-@dataclass(frozen=True)
 class SmoothedHinge(_Margin):
     """ℓ = 1/2 − yf up to yf = 0, (1 − yf)²/2 up to 1, and then 0. ℓ*(g) = s²/2 − s at s = −gy."""
+
+    name = "smoothedhinge"
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         shortfall = 1 - targets * predictions
@@ -63,12 +65,13 @@ class SmoothedHinge(_Margin):
         return (s * (s / 2 - 1)).sum(-1)
 
 
-@dataclass(frozen=True)
-class Bernoulli:
+class Bernoulli(Loss):
     """The logistic loss on probabilities y: ℓ = log(1 + exp f) − yf. ℓ* has s = g + y."""
 
+    name, on_labels = "bernoulli", True
+
     def encode(self, labels: Tensor, out_features: int) -> Tensor:
-        require_columns(labels, out_features)
+        super().encode(labels, out_features)
         outside = labels[(labels < 0) | (labels > 1)]
         if len(outside):
             raise ValueError(

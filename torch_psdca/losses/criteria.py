@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.arguments import positive
-from torch_psdca.losses.base import Loss, listed, require_columns
+from torch_psdca.losses.base import Loss, listed
 from torch_psdca.losses.binary import Bernoulli, Logistic, SmoothedHinge
 from torch_psdca.losses.cross_entropy import CrossEntropy
 from torch_psdca.losses.function import from_function
+from torch_psdca.losses.methods import METHODS, Methods, Written
 from torch_psdca.losses.regression import Huber, Poisson, Squared
 
-LossChoice = str | Loss | Callable[[Tensor, Tensor], Tensor]
+LossChoice = str | Methods | Callable[[Tensor, Tensor], Tensor]
 
 NAMED: dict[str, Loss] = {
     "squared": Squared(),
@@ -22,8 +23,6 @@ NAMED: dict[str, Loss] = {
     "smoothed_hinge": SmoothedHinge(),
     "cross_entropy": CrossEntropy(),
 }
-ON_LABELS = (Logistic, SmoothedHinge, Bernoulli, CrossEntropy)
-_METHODS = ("value", "derivative", "curvature", "conjugate", "project")
 
 
 class Terms(NamedTuple):
@@ -44,7 +43,7 @@ def resolve_loss(loss: LossChoice) -> Loss:
         if loss not in NAMED:
             raise ValueError(f"loss must be one of {list(NAMED)} or an object, got {loss!r}")
         return NAMED[loss]
-    missing = [name for name in _METHODS if not callable(getattr(loss, name, None))]
+    missing = [name for name in METHODS if not callable(getattr(loss, name, None))]
     if missing:
         criteria = ", ".join(kind.__name__ for kind in _CRITERIA)
         raise TypeError(
@@ -52,7 +51,7 @@ def resolve_loss(loss: LossChoice) -> Loss:
             f"Add them, or pass a function of predictions and targets, one of {list(NAMED)}, or an "
             f"instance of torch.nn's {criteria}"
         )
-    return loss  # type: ignore[return-value]
+    return Written(loss)
 
 
 def terms(choice: LossChoice, y: Tensor, out_features: int) -> Terms:
@@ -65,11 +64,10 @@ def terms(choice: LossChoice, y: Tensor, out_features: int) -> Terms:
         )
     # A subclass of a criterion may compute anything, so it counts as a function.
     if type(choice) not in _CRITERIA and _is_function(choice):
-        require_columns(y, out_features)
-        return Terms(from_function(criterion, y), y)
+        return Terms(from_function(criterion, Squared().encode(y, out_features)), y)
     if type(choice) not in _CRITERIA:
         loss = resolve_loss(choice)
-        return Terms(loss, _encoded(loss, y, out_features))
+        return Terms(loss, loss.encode(y, out_features))
     if criterion.reduction not in ("mean", "sum"):
         raise ValueError(
             f'the loss must have reduction "mean" or "sum", got {criterion.reduction!r}. To weigh '
@@ -81,20 +79,12 @@ def terms(choice: LossChoice, y: Tensor, out_features: int) -> Terms:
 
 def _is_function(choice: Any) -> bool:
     reduces = getattr(choice, "reduction", "none") != "none"
-    own = isinstance(choice, type) or any(hasattr(choice, name) for name in _METHODS)
+    own = isinstance(choice, type) or any(hasattr(choice, name) for name in METHODS)
     return callable(choice) and not own and not reduces
 
 
-def _encoded(loss: Loss, y: Tensor, out_features: int) -> Tensor:
-    if hasattr(loss, "encode"):
-        encoded: Tensor = loss.encode(y, out_features)
-        return encoded
-    require_columns(y, out_features)
-    return y
-
-
 def _uniform(loss: Loss, factor: float, y: Tensor, outputs: int) -> Terms:
-    return Terms(loss, _encoded(loss, y, outputs), y.new_full((len(y), 1), factor), outputs)
+    return Terms(loss, loss.encode(y, outputs), y.new_full((len(y), 1), factor), outputs)
 
 
 def _mse(criterion: nn.MSELoss, y: Tensor, outputs: int) -> Terms:

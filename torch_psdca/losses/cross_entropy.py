@@ -1,21 +1,22 @@
 """The loss for several classes. It is the only one that couples the outputs."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import listed
+from torch_psdca.losses.base import Loss, listed
+from torch_psdca.losses.hessian import MIN_CURVATURE, Root, SoftmaxRoot
 
 SUM_TOLERANCE = 2**-7  # Of a row's probabilities. It lets through rounding to bfloat16.
+SECANT_FROM = 1.001  # A ratio of probabilities. Nearer 1, the secant is lost in rounding.
 
 
-@dataclass(frozen=True)
-class CrossEntropy:
+class CrossEntropy(Loss):
     """ℓ = log Σ exp f − y·f for class probabilities y. ℓ*(g) = Σ s·log s, at s = g + y.
 
     Its duals keep s in the simplex. Its Hessian is diag(p) − ppᵀ, where p is the softmax of f.
     """
+
+    name, on_labels, coupled = "crossentropy", True, True
 
     def encode(self, labels: Tensor, out_features: int) -> Tensor:
         if out_features < 2:
@@ -54,6 +55,20 @@ class CrossEntropy:
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         probabilities = predictions.softmax(-1)
         return probabilities * (1 - probabilities)
+
+    def root(
+        self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
+    ) -> Root:
+        """The curvature is at least that of the secant from the duals.
+
+        A row that is confidently wrong has none of its own, so a Newton step would overshoot.
+        """
+        weights = (factors * predictions.softmax(1)).clamp(min=MIN_CURVATURE)
+        if duals is None:
+            return SoftmaxRoot(weights)
+        at_duals = (duals + factors * targets).clamp(min=MIN_CURVATURE)
+        secant = (at_duals - weights) / (at_duals / weights).log()
+        return SoftmaxRoot(secant.where(at_duals > SECANT_FROM * weights, weights))
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         s = duals + targets

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
+
+from torch_psdca.losses.base import Loss
+from torch_psdca.losses.hessian import DenseRoot, Root
 
 SOLVE_STEPS = 80  # Enough for a slope that nears its limit by a constant factor in each.
 SOLVED = 1e-11  # Of a slope, relative to the dual.
@@ -13,10 +17,10 @@ GROWTH, FARTHEST = 4.0, 1e4  # Of the trust radius, which starts at 1.
 
 
 @dataclass(frozen=True)
-class Function:
-    """`function` gives a value for each row, or for each entry. It is `coupled` if its Hessian has
-    entries off the diagonal."""
+class Function(Loss):
+    """`function` gives a value for each row, or for each entry."""
 
+    name, users, by_autograd = "function", True, True
     function: Callable[[Tensor, Tensor], Tensor]
     coupled: bool = False
     # A projection is followed by its conjugate, which needs the same solve.
@@ -41,6 +45,16 @@ class Function:
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         second = self.expansion(predictions, targets)[2]
         return (second.diagonal(dim1=1, dim2=2) if self.coupled else second).clamp(min=0)
+
+    def root(
+        self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
+    ) -> Root:
+        hessians = self.expansion(predictions, targets)[2]
+        return DenseRoot((factors * hessians.flatten(1)).view_as(hessians))
+
+    def in_units(self, centre: Tensor, spread: Tensor) -> "Function":
+        """The conjugate's solve then starts from the centre, with steps of the right size."""
+        return Function(partial(_in_units, self.function, centre, spread), self.coupled)
 
     def expansion(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """ℓ, ℓ′, and the Hessian: `[n, K, K]` if it is coupled, and else its diagonal."""
@@ -100,6 +114,16 @@ class Function:
             longer = (GROWTH * radius).minimum(_largest(point) + FARTHEST)
             radius = longer.where(better, length.minimum(radius) / GROWTH)
         return point, slopes
+
+
+def _in_units(
+    function: Callable[..., Tensor], centre: Tensor, spread: Tensor, *arguments: Tensor
+) -> Tensor:
+    (predictions, targets), spread = arguments, spread.to(arguments[0])
+    values = function(centre.to(spread) + spread * predictions, targets)
+    return values / (
+        spread.square() if values.shape == predictions.shape else spread.square().mean()
+    )
 
 
 def _largest(values: Tensor) -> Tensor:

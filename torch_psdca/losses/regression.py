@@ -5,10 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_psdca.losses.base import Loss
 
-@dataclass(frozen=True)
-class Squared:
+
+class Squared(Loss):
     """ℓ = (f − y)²/2, with ℓ*(g) = g²/2 + gy."""
+
+    name, on_residuals = "squared", True
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions - targets).square().sum(-1) / 2
@@ -26,11 +29,13 @@ class Squared:
         return duals
 
 
-@dataclass(frozen=True)
-class Huber:
+class Huber(Loss):
     """The squared loss within `delta` of y, and linear beyond. Its duals lie within ±`delta`."""
 
-    delta: float = 1.0
+    on_residuals = True
+
+    def __init__(self, delta: float = 1.0) -> None:
+        self.delta, self.name = delta, f"huber({delta})"
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         slopes = self.derivative(predictions, targets)
@@ -50,12 +55,13 @@ class Huber:
 
 
 @dataclass(frozen=True)
-class Poisson:
+class Poisson(Loss):
     """ℓ = exp f − y·f for a log rate f, with ℓ*(g) = s·log s − s at s = g + y ≥ 0.
 
     `full` adds Stirling's term for log y!, as PyTorch does. It moves no optimum.
     """
 
+    name = "poisson"
     full: bool = False
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:

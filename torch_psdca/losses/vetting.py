@@ -6,78 +6,61 @@ import warnings
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import Loss
-from torch_psdca.losses.function import Function
-from torch_psdca.losses.scaled import base_of
+from torch_psdca.losses.on_rows import RowLoss
 
 ROWS, POINTS = 32, 65  # More see a narrower fault.
 HALVINGS = 24  # Of the interval that may hold a kink. A bend narrower than that counts as one.
 ROUNDING = 1e-5  # Relative. It leaves room for a loss that computes in float32.
+NEAREST = (
+    'The nearest losses that are smooth and convex are "huber" or SmoothL1Loss for real targets, '
+    'and "smoothed_hinge", "logistic" or "cross_entropy" for labels'
+)
 
 
-def some_rows(targets: Tensor) -> Tensor:
-    return targets[:: math.ceil(len(targets) / ROWS)]
-
-
-def of_residuals(loss: Loss, targets: Tensor, outputs: int) -> bool:
-    """Whether it depends only on f − y, so that the targets may be shifted and scaled."""
-    if hasattr(base_of(loss), "encode"):
-        return False
-    rows = some_rows(targets)
-    shift = torch.nn.functional.pad(rows.new_ones(outputs), (0, rows.shape[1] - outputs))
-    here, there = (loss.value(y[:, :outputs] + 0.5, y) for y in (rows, rows + shift))
-    return bool(here.isfinite().all()) and torch.allclose(here, there, rtol=1e-3)
-
-
-def vet(loss: Loss, targets: Tensor, outputs: int, scale: float) -> None:
+def vet(loss: RowLoss, outputs: int, scale: float) -> None:
     """Raise or warn if a user's own loss is unfit for predictions within ±`scale`."""
-    base = base_of(loss)
-    if type(base).__module__.startswith("torch_psdca.") and not isinstance(base, Function):
-        return
-    lines = _Lines(loss, some_rows(targets), outputs)
+    by_autograd, lines = (
+        loss.base.by_autograd,
+        _Lines(loss[:: math.ceil(len(loss) / ROWS)], outputs),
+    )
     # The offset keeps the points off the round numbers where kinks tend to be.
-    times = scale * (torch.linspace(-1, 0.999, POINTS, dtype=torch.float64, device="cpu")[:, None])
-    times = times.expand(-1, len(lines.targets))
+    times = scale * torch.linspace(-1, 0.999, POINTS, dtype=torch.float64, device=lines.device)
+    times = times[:, None].expand(-1, len(lines.loss))
     values, slopes = lines.values(times), lines.slopes(times)
     if not (values + slopes).isfinite().all():
-        if isinstance(base, Function):
+        if by_autograd:
             raise ValueError(
                 f"the loss or its derivative is NaN or infinite for predictions within ±{scale:g}. "
                 "It must take any real prediction, such as a logit or a log rate"
             )
         return  # An epoch says so, if it gets there.
-    robust = of_residuals(loss, targets, outputs)
     width, slack = times.diff(dim=0), ROUNDING * (slopes[1:].abs() + slopes[:-1].abs()) + 1e-9
     if (slopes.diff(dim=0) < -slack).any():
-        nearest = '"huber"' if robust else '"logistic", or "cross_entropy" for several classes'
-        raise ValueError(
-            f"the loss is not convex: its slope falls. The nearest that is, is {nearest}"
-        )
-    nearest = '"huber" or SmoothL1Loss' if robust else '"smoothed_hinge" or "logistic"'
+        raise ValueError(f"the loss is not convex: its slope falls. {NEAREST}")
     chords, slack = values.diff(dim=0) / width, slack + ROUNDING * values[1:].abs() / width
     if ((chords < slopes[:-1] - slack) | (chords > slopes[1:] + slack)).any():
-        if not isinstance(base, Function):
+        if not by_autograd:
             raise ValueError("the loss's methods disagree: derivative is not the slope of value")
         raise ValueError(
             "the loss is not smooth and convex: its value jumps or bends the wrong way, or "
-            f"autograd cannot follow it. The nearest that is both, is {nearest}"
+            f"autograd cannot follow it. {NEAREST}"
         )
     if lines.has_kink(times, slopes):
-        message = f"the loss is not smooth: its slope jumps. The nearest that is, is {nearest}"
-        if isinstance(base, Function):
+        message = f"the loss is not smooth: its slope jumps. {NEAREST}"
+        if by_autograd:
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
-    if not isinstance(base, Function):
-        _vet_methods(loss, *lines.points(times))
+    if not by_autograd:
+        _vet_methods(*lines.points(times))
 
 
-def _vet_methods(loss: Loss, predictions: Tensor, targets: Tensor) -> None:
-    values, slopes = loss.value(predictions, targets), loss.derivative(predictions, targets)
-    projected = loss.project(slopes, targets)
+def _vet_methods(loss: RowLoss, predictions: Tensor) -> None:
+    values, slopes = loss.value(predictions), loss.derivative(predictions)
+    projected = loss.project(slopes)
     if ((projected - slopes).abs() > ROUNDING * (1 + slopes.abs())).any():
         raise ValueError("the loss's methods disagree: project moves a dual that derivative gave")
     products = (predictions * projected).sum(1)
-    excess = (values + loss.conjugate(projected, targets) - products).nan_to_num()
+    excess = (values + loss.conjugate(projected) - products).nan_to_num()
     if (wrong := excess.abs() > ROUNDING * (1 + values.abs() + products.abs())).any():
         raise ValueError(
             "the loss's methods disagree: at g = derivative(f), conjugate(g) must be f·g − "
@@ -85,8 +68,8 @@ def _vet_methods(loss: Loss, predictions: Tensor, targets: Tensor) -> None:
         )
     step = torch.zeros_like(predictions)
     step[:, 0] = 1e-3
-    above, below = (loss.derivative(predictions + side, targets) for side in (step, -step))
-    measured, stated = (above - below)[:, 0] / 2e-3, loss.curvature(predictions, targets)[:, 0]
+    above, below = (loss.derivative(predictions + side) for side in (step, -step))
+    measured, stated = (above - below)[:, 0] / 2e-3, loss.curvature(predictions)[:, 0]
     # A few points may straddle a jump of the curvature.
     if ((measured - stated).abs() > 0.05 * measured.abs().max()).double().mean() > 0.05:
         warnings.warn(
@@ -99,22 +82,20 @@ def _vet_methods(loss: Loss, predictions: Tensor, targets: Tensor) -> None:
 class _Lines:
     """The loss along f = t·u, with one line for each row. `times` are `[points, rows]`."""
 
-    def __init__(self, loss: Loss, targets: Tensor, outputs: int) -> None:
-        self.loss, self.targets = loss, targets
-        places = torch.arange(len(targets) * outputs, dtype=targets.dtype, device=targets.device)
-        self.directions = (places.cos() if outputs > 1 else torch.ones_like(places)).view(
-            -1, outputs
-        )
+    def __init__(self, loss: RowLoss, outputs: int) -> None:
+        self.loss, self.device = loss, loss.targets.device
+        places = torch.arange(len(loss) * outputs, dtype=torch.float64, device=self.device)
+        self.directions = (places * (outputs > 1)).cos().view(-1, outputs)
 
-    def points(self, times: Tensor) -> tuple[Tensor, Tensor]:
-        predictions = (times[:, :, None] * self.directions).flatten(0, 1)
-        return predictions, torch.cat([self.targets] * len(times))
+    def points(self, times: Tensor) -> tuple[RowLoss, Tensor]:
+        rows = torch.arange(len(self.loss), device=self.device).repeat(len(times))
+        return self.loss[rows], (times[:, :, None] * self.directions).flatten(0, 1)
 
     def values(self, times: Tensor) -> Tensor:
-        return self.loss.value(*self.points(times)).view(times.shape)
+        return RowLoss.value(*self.points(times)).view(times.shape)
 
     def slopes(self, times: Tensor) -> Tensor:
-        slopes = self.loss.derivative(*self.points(times)).view(*times.shape, -1)
+        slopes = RowLoss.derivative(*self.points(times)).view(*times.shape, -1)
         return (slopes * self.directions).sum(2)
 
     def has_kink(self, times: Tensor, slopes: Tensor) -> bool:

@@ -17,8 +17,8 @@ from torch_psdca.mnist import digits
 from torch_psdca.mnist.feature_log import CHART, FeatureLog
 from torch_psdca.mnist.launch import Place, joined, local_ranks
 from torch_psdca.model import MeanFieldNet
+from torch_psdca.moves.ula import ULA
 from torch_psdca.optimizer import PSDCA
-from torch_psdca.samplers import ULA
 from torch_psdca.training.checkpoint import write
 
 ULA_STEP_SIZE, ULA_STEPS = 1e-5, 50

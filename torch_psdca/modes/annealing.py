@@ -9,9 +9,8 @@ from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.potential import Potential
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
-from torch_psdca.samplers.momentum import Momentum
+from torch_psdca.moves.momentum import Momentum
 
-SHORTENING, TRIALS = 0.8, 100  # Cooling steps tried: finer ones waste less of the allowed range.
 MAX_STAGES = 400  # More follow a colder target faithfully. The last stage takes what is left.
 
 
@@ -54,13 +53,12 @@ class Annealer:
         weights = Weights(Weights.equal(count, device).log.expand(islands, -1))
         log_volume = problem.feature_map.width / 2 * math.log(2 * math.pi * problem.prior_std**2)
         log_normalisers = self.duals.new_full((islands,), log_volume)
-        trials = SHORTENING ** torch.arange(TRIALS, dtype=torch.float64, device=device)
         firsts = count * torch.arange(islands, device=device)[:, None]
         left = 1.0
         for stage in range(1, MAX_STAGES + 1):
             energy = left * potential.data_energy(cloud).double().view(islands, count)
-            sizes = weights.trials(trials, energy)[0] / weights.effective_size
-            allowed = trials * (sizes.mean(1) >= kept)
+            lengths, sizes, _ = weights.trials(energy)
+            allowed = lengths * ((sizes / weights.effective_size).mean(1) >= kept)
             share = max(float(allowed.max()), 1 / (MAX_STAGES + 1 - stage) ** 3)
             log_normalisers += (weights.log - share * energy).logsumexp(1)
             left *= 1 - share
@@ -76,11 +74,13 @@ class Annealer:
         return cloud, weights, log_normalisers
 
     def _move(self, potential: Potential, cloud: Cloud) -> Cloud:
-        cloud, acceptance = self._sampler.move(potential, cloud, self._step_size, self.generator)
+        positions, acceptance = self._sampler.move(
+            potential, cloud, self._step_size, self.generator
+        )
         if math.isnan(rate := float(acceptance)):
             raise RuntimeError(
                 "a search of the particles' space met NaN: the neuron or its gradient is not "
                 "finite there. The model and optimizer keep their last good state"
             )
         self._step_size = self._sampler.adapt(self._step_size, rate)
-        return cloud
+        return Cloud(positions, potential.feature_map.features(positions))

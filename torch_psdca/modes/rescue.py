@@ -1,6 +1,7 @@
-"""Brings particles to a mode that they had lost."""
+"""Weighs a mode that the particles have lost, and brings them back to it."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,29 +12,39 @@ from torch_psdca.core.weights import Weights
 from torch_psdca.duals.newton_system import NewtonSystem
 from torch_psdca.modes.search import Finding
 
-BORN = 0.1  # The mass given to a found mode. The next re-weightings correct it either way.
+BORN = 0.02  # The share of the particles. Later epochs correct it either way.
 CG_STEPS = 10  # Fewer disturb the modes' shapes, and more fit the particles' noise.
 
 
-def rescue(
-    problem: Problem, old: Cloud, old_weights: Weights, finding: Finding, generator: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """Positions of equal weight, some born in the found mode, and a change of g that raises its U.
+class Rescue(NamedTuple):
+    """The mode would draw level with the others where g has made this `change`.
 
-    Births alone would not last: g is fitted to the present masses, so the next re-weighting would
-    restore them. The weights must therefore not follow this change of g. It is the Newton step for
-    the mode's pull on the predictions, which shifts the mode's level and hardly bends any mode.
+    `gain` is the gap that the change stands for. A deep mode that needs little mass gains little.
     """
-    born = finding.cloud
-    equal = Weights.equal(len(born.positions), generator.device)
-    cloud = old.joined(born)
-    weights = Weights(torch.cat([old_weights.log + math.log1p(-BORN), equal.log + math.log(BORN)]))
-    pull = born.features.combine(equal.values) - old.features.combine(old_weights.values)
-    system = NewtonSystem(problem, cloud.features, weights, problem.targets, 1.0)
-    direction = system.response(pull, CG_STEPS)
-    # At most the change that giving the mode all the mass would make.
-    length = (finding.excess / (problem.coupling * (direction * pull).sum())).clamp(
-        max=system.root.times(system.root.transposed(pull)).norm() / direction.norm()
-    )
-    parents = weights.select(len(old_weights), generator)
-    return cloud.positions[parents], (length * direction).nan_to_num()
+
+    finding: Finding
+    change: Tensor
+    gain: float
+
+    @staticmethod
+    def of(problem: Problem, old: Cloud, weights: Weights, finding: Finding) -> "Rescue":
+        """By a Newton step for the mode's pull on the predictions, which hardly bends any mode."""
+        equal = Weights.equal(len(finding.cloud.positions), problem.device)
+        system = NewtonSystem(problem, old.features, weights, problem.loss, 1.0)
+        pull = finding.cloud.features.combine(equal.values) - system.predictions
+        direction = system.response(pull, CG_STEPS)
+        size, rise = (
+            system.root.solve(direction).norm(),
+            problem.coupling * (direction * pull).sum(),
+        )
+        # At most the change that giving the mode all the mass would make.
+        length = (
+            (finding.excess / rise).minimum(system.root.transposed(pull).norm() / size).nan_to_num()
+        )
+        return Rescue(finding, length * direction, float(length * size) ** 2 / (2 * problem.rows))
+
+    def positions(self, old: Tensor, energy: Tensor, generator: torch.Generator) -> Tensor:
+        """With those of the highest `energy` U born again in the mode."""
+        born, worst = self.finding.cloud.positions, energy.topk(math.ceil(BORN * len(old))).indices
+        parents = Weights.equal(len(born), generator.device).select(len(worst), generator)
+        return old.index_copy(0, worst, born[parents])

@@ -29,15 +29,10 @@ class Finding(NamedTuple):
     excess: float
 
     @property
-    def noise(self) -> float:
-        """The excess that chance alone stays under."""
-        count, width = self.cloud.positions.shape
-        return NOISE_MARGIN * math.sqrt(width / count)
-
-    @property
     def margin(self) -> float:
         """The excess that particles which stand for p[g] stay under."""
-        return MARGIN + self.noise
+        count, width = self.cloud.positions.shape
+        return MARGIN + NOISE_MARGIN * math.sqrt(width / count)
 
 
 def search(annealer: Annealer, cloud: Cloud, weights: Weights, fresh: Cloud, count: int) -> Finding:
@@ -47,7 +42,9 @@ def search(annealer: Annealer, cloud: Cloud, weights: Weights, fresh: Cloud, cou
     fair = order[Weights(weights.log[order]).select(count, annealer.generator)]
     _, fair_energy, fair_slopes = _measure(annealer, cloud.take(fair))
 
-    pool = cloud.take(order[: count // 2]).joined(fresh)
+    pool = annealer.potential.cloud(
+        torch.cat([cloud.positions[order[: count // 2]], fresh.positions])
+    )
     lowest = annealer.potential.energy(pool).argsort()[: count // 2]
     twice = lowest[torch.arange(count, device=lowest.device) % len(lowest)]
     best, energy, slopes = _measure(annealer, pool.take(twice))

@@ -17,8 +17,10 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import LossChoice
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.modes.annealing import Annealer
+from torch_psdca.neurons import kind_of
 from torch_psdca.objectives.entropy import entropy
 from torch_psdca.solvers.build import build_solver
+from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.tensors import as_tensor
 from torch_psdca.training.context import plain_mode
 from torch_psdca.training.run import Run
@@ -71,25 +73,25 @@ def dual(
         log_normaliser = float(annealer.anneal(model.num_particles, KEPT_SAMPLE, exact=True)[2])
         unseen = model.particles.shape[1] - problem.feature_map.width
         log_normaliser += unseen / 2 * math.log(2 * math.pi * problem.prior_std**2)
-        conjugates = problem.loss.conjugate(values, problem.targets)
+        conjugates = problem.loss.conjugate(values)
         return -float(conjugates.mean()) - lambda2 * log_normaliser
 
 
 def _run(model: MeanFieldNet, data: loaders.Data, loss: LossChoice, weights: Any, seed: int) -> Run:
     budget, solver = (
         Budget(model, model.num_particles),
-        build_solver(Ranks(model.num_particles), seed),
+        build_solver(kind_of(model.neuron), Ranks(model.num_particles), seed, Tuning()),
     )
     source = Source.read(budget, data, loss, weights)
     return Run(budget, source, source.rows(), Standard.of(model), solver)
 
 
 def _checked_duals(problem: Problem, data: TrainingSet, duals: Any, outputs: int) -> torch.Tensor:
-    values, rows = as_tensor(duals, "duals").to(problem.targets), data.given_rows
+    values, rows = as_tensor(duals, "duals").to(problem.loss.targets), data.given_rows
     if values.shape[:1] != (rows,) or values.numel() != rows * outputs:
         raise ValueError(f"duals must have shape [{rows}, {outputs}], got {list(values.shape)}")
     values = data.weighted(values.reshape(rows, outputs))
-    projected = problem.loss.project(values, problem.targets)
+    projected = problem.loss.project(values)
     distances = data.unweighted((projected - values).abs() / (1 + values.abs()))
     if len(outside := (~(distances <= ROUNDING)).nonzero()):
         raise ValueError(

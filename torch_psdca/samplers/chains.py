@@ -16,11 +16,11 @@ from torch_psdca.arguments import count
 from torch_psdca.core.randomness import Purpose, resolve_seed, stream
 from torch_psdca.data.arrays import require_finite
 from torch_psdca.feature_maps.precision import full_precision
+from torch_psdca.moves.langevin import Langevin
+from torch_psdca.moves.posterior import Posterior, eager
 from torch_psdca.samplers.diagnosis import diagnose
-from torch_psdca.samplers.langevin import Langevin
-from torch_psdca.samplers.posterior import Posterior
 from torch_psdca.samplers.support import supported, validation_kept
-from torch_psdca.samplers.tracing import Compiled, Eager, Traced
+from torch_psdca.samplers.tracing import Compiled, Traced
 from torch_psdca.tensors import as_tensor
 
 CHAINS = 4  # By default. Enough for R-hat.
@@ -98,7 +98,7 @@ def sample(
             with validation_kept():
                 findings = diagnose(
                     sampler,
-                    replace(posterior, run=Eager()),
+                    replace(posterior, run=eager),
                     draws,
                     _columns(data, positions.new_empty(0, dtype=torch.float64, device="cpu")),
                 )
@@ -125,7 +125,7 @@ def _run(
     acceptance = positions.new_zeros(len(positions))
     name, step = type(sampler).__name__, 0
     advice = f"Lower step_size={sampler.step_size:g}, or rescale the parameters"
-    steps = islice(sampler._chain(posterior, positions, generator), kept[-1])
+    steps = islice(sampler.chain(posterior, positions, generator), kept[-1])
     try:
         with bars.progress(
             progress, iterable=steps, desc=name, total=kept[-1], unit=" steps"

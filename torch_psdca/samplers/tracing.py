@@ -9,12 +9,7 @@ from torch import Tensor
 from torch_psdca.samplers.support import validation_kept
 
 
-class Eager:
-    def __call__(self, function: Callable[..., Any], *tensors: Tensor, **constants: Any) -> Any:
-        return function(*tensors, **constants)
-
-
-class Traced(Eager):
+class Traced:
     """Records the operations once for each shape, and replays them.
 
     On a minibatch, `vmap` and autograd take longer than the operations that they arrange.

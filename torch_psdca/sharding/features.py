@@ -17,11 +17,8 @@ class ShardedFeatures:
     count: int
     local: FeatureSet
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self.local)
-
-    def like(self, parts: Iterator[Tensor]) -> "ShardedFeatures":
-        return replace(self, local=self.local.like(parts))
+    def take(self, parents: Tensor) -> FeatureSet:
+        return self.local.take(parents)
 
     @property
     def num_rows(self) -> int:

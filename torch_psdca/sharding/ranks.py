@@ -12,10 +12,11 @@ from torch import Tensor
 from torch import distributed as dist
 
 from torch_psdca.core.cloud import Cloud
+from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import branch
 from torch_psdca.core.ranks import Ranks
-from torch_psdca.feature_maps import FeatureMap
 from torch_psdca.features import FeatureSet
+from torch_psdca.records import mapped
 from torch_psdca.sharding.features import ShardedFeatures
 
 T = TypeVar("T")
@@ -56,8 +57,9 @@ class GroupRanks(Ranks):
             dist.all_reduce(total, group=self.group)
         return total
 
-    def gather(self, own: Tensor, count: int) -> Tensor:
-        lengths = [share.stop - share.start for share in self.shares(count)]
+    def gather(self, own: Tensor, count: int | None = None) -> Tensor:
+        shares = count and self.shares(count)
+        lengths = [s.stop - s.start for s in shares] if shares else self._everyones(len(own))
         padded = own.new_zeros(max(lengths), *own.shape[1:])
         padded[: len(own)] = own
         parts = [torch.empty_like(padded) for _ in lengths]
@@ -72,7 +74,7 @@ class GroupRanks(Ranks):
         parts = flat.split([tensor.numel() for tensor in tensors])
         return tuple(p.view(t.shape).to(t.dtype) for p, t in zip(parts, tensors, strict=True))
 
-    def on_first(self, compute: Callable[[], T]) -> T:
+    def on_first(self, compute: Callable[[], T], device: torch.device | None = None) -> T:
         box: list[Any] = [None, None]
         if self.rank == 0:
             try:
@@ -80,9 +82,12 @@ class GroupRanks(Ranks):
             except Exception as error:
                 box[1] = error
         own = list(box)  # The broadcast replaces rank 0's entries too, which loses a traceback.
+        box[0] = mapped(box[0], lambda _, values: values.cpu())
         with _explained():
             dist.broadcast_object_list(box, group=self.group, group_src=0)
         result, failure = own if self.rank == 0 else box
+        if self.rank and device is not None:
+            result = mapped(result, lambda _, values: values.to(device))
         if failure is not None:
             raise failure
         return result  # type: ignore[no-any-return]
@@ -101,11 +106,10 @@ class GroupRanks(Ranks):
     def pooled(self, own: FeatureSet, count: int) -> FeatureSet:
         return ShardedFeatures(self, count, own)
 
-    def take(self, own: Cloud, count: int, parents: Tensor, feature_map: FeatureMap) -> Cloud:
+    def take(self, problem: Problem, own: Tensor, count: int, parents: Tensor) -> Cloud:
         if torch.equal(parents, torch.arange(count, device=parents.device)):
-            return own.map(torch.clone)
-        positions = self.gather(own.positions, count)[self.own(parents)]
-        return Cloud(positions, feature_map.features(positions))  # Cheaper than sending them.
+            return problem.cloud(own)
+        return problem.cloud(self.gather(own, count)[self.own(parents)])  # Features are not sent.
 
     def _everyones(self, value: T) -> list[T]:
         values = [value] * self.size

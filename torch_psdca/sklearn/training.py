@@ -1,5 +1,6 @@
 """One estimator's fit: standardise, choose the settings, calibrate, and train on all rows."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import training_set
-from torch_psdca.deployment.predictive import FEWEST_ROWS, Predictive, uncalibrated
+from torch_psdca.deployment.predictive import FEWEST_ROWS, Predictive
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.optimizer import PSDCA
 from torch_psdca.training.context import plain_mode
@@ -60,7 +61,7 @@ class Task:
             standard.warn_of_losses(rows)
             standardised = standard.apply(rows)
         x = standardised.inputs.float()
-        y = y if rows.labels is not None else standardised.targets[:, : self.outputs]
+        y = y if rows.labels is not None else standardised.loss.targets
         model = self._model(x.shape[1], standard.scale, self.num_particles).to(self.device)
 
         def start(taken: Tensor | slice) -> PSDCA:
@@ -80,16 +81,14 @@ class Task:
         order = torch.randperm(
             len(x), generator=torch.Generator().manual_seed(self.seed), device="cpu"
         )[:MOST_ROWS]
-        count, noise, predictive = int(self.held_out * len(order)), None, None
-        if count >= FEWEST_ROWS:
-            first = start(order[count:])
-            _approach(first, self.max_epochs)
-            noise = first.predictive((x[order[:count]], y[order[:count]])).noise
-        optimizer = start(slice(None))
-        result, warning = optimizer._fit(self.max_epochs, None, None, False, None, "last", None)
+        held, rest = order.tensor_split([int(self.held_out * len(order))])
+        noise = predictive = None
+        if len(held) >= FEWEST_ROWS:
+            _fit(first := start(rest), self.max_epochs)
+            noise = first.predictive((x[held], y[held])).noise
+        result, warning = _fit(optimizer := start(slice(None)), self.max_epochs)
         if noise is not None:
-            with plain_mode(model):
-                predictive = uncalibrated(optimizer._run, lambda2)
+            predictive = optimizer.predictive((x[held], y[held]))
             predictive.noise = noise
         return Fitted(standard, (lambda1, lambda2), model, predictive, result, warning)
 
@@ -105,11 +104,9 @@ class Task:
             )
 
 
-def _approach(optimizer: PSDCA, max_epochs: int) -> None:
-    """Near enough to calibrate on. The fit that follows gives the verdict, so this needs none."""
-    run = optimizer._run
-    with plain_mode(run.model):
-        problem, state = optimizer._prepared(), run.state
-        while state.mean is None and not state.plateau.level and state.epoch < max_epochs:
-            state = run.solver.epoch(problem, state, 1.0)
-        run.commit(problem, run.solver.finish(problem, state, 1.0))
+def _fit(optimizer: PSDCA, max_epochs: int) -> tuple[FitResult, str | None]:
+    """With its warning, which scikit-learn's users expect under another class."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = optimizer.fit(max_epochs=max_epochs, progress=False)
+    return result, " ".join(str(warning.message) for warning in caught) or None

@@ -6,40 +6,52 @@ from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.duals import Coordinate, Newton
 from torch_psdca.duals.base import DualUpdate
-from torch_psdca.modes.watch import Watch
-from torch_psdca.samplers.base import Sampler
-from torch_psdca.samplers.momentum import Momentum
-from torch_psdca.solvers.schedules import AllParticles, Ramp, Schedule, UserSchedule
-from torch_psdca.solvers.sdca import ParticleSDCA
-from torch_psdca.solvers.tuned import Tuned
+from torch_psdca.moves.base import Sampler
+from torch_psdca.moves.momentum import Momentum
+from torch_psdca.neurons import Kind
+from torch_psdca.solvers.base import Phase, Solver
+from torch_psdca.solvers.bounded.reweighting import Reweight
+from torch_psdca.solvers.bounded.solver import ParticleSDCA
+from torch_psdca.solvers.bounded.transport import Pool, Travel
+from torch_psdca.solvers.transitions import POOL, REWEIGHT, TRAVEL
+from torch_psdca.solvers.tuning import Tuning
 
 
 def build_solver(
+    neuron: Kind,
     ranks: Ranks,
     seed: int | None,
+    tuning: Tuning,
     sampler: Sampler | None = None,
     dual_update: str | DualUpdate = "newton",
     resample_every: int | None = None,
     particle_schedule: Callable[[int], float] | None = None,
-) -> ParticleSDCA:
+) -> Solver:
     if sampler is not None and not isinstance(sampler, Sampler):
         raise TypeError(
             f"sampler must be None or come from torch_psdca.samplers, such as "
             f"ULA(step_size, steps), got {sampler!r}"
         )
-    update = _dual_update(dual_update, resample_every)
-    schedule: Schedule
-    if particle_schedule is None:
-        schedule = Ramp() if sampler is None else AllParticles()
-    elif callable(particle_schedule):
-        schedule = UserSchedule(particle_schedule)
-    else:
+    if not (particle_schedule is None or callable(particle_schedule)):
         raise TypeError("particle_schedule must be a function from the epoch to a particle count")
-    algorithm_2 = sampler is not None and isinstance(update, Coordinate)
-    own_seed, watch = resolve_seed(seed), Watch(ranks.total, rescues=sampler is None)
-    kind = Tuned if sampler is None and isinstance(update, Newton) else ParticleSDCA
-    seed = ranks.on_first(lambda: own_seed)
-    return kind(ranks, seed, sampler or Momentum(), update, schedule, watch, not algorithm_2)
+    update, own_seed = _dual_update(dual_update, resample_every), resolve_seed(seed)
+    newton, tuned = isinstance(update, Newton), sampler is None
+    sampler = sampler or Momentum(leapfrog_steps=tuning.leapfrog_steps)
+    reweight = Reweight(sampler, update, tuned or newton, newton and tuning.calibration)
+    phases: dict[str, Phase] = {REWEIGHT: reweight}
+    if tuned and newton and neuron.closed_form and tuning.transport:
+        phases |= {TRAVEL: Travel(), POOL: Pool()}
+    return ParticleSDCA(
+        ranks=ranks,
+        seed=ranks.on_first(lambda: own_seed),
+        phases=phases,
+        parts={"sampler": sampler, "dual_update": update},
+        rotates=tuned and neuron.closed_form,
+        schedule=particle_schedule,
+        tuning=tuning,
+        reweight=reweight,
+        rescues=tuned,
+    )
 
 
 def _dual_update(choice: str | DualUpdate, resample_every: int | None) -> DualUpdate:

@@ -10,7 +10,7 @@ from torch_psdca.core.randomness import normal
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.feature_maps.chunked import unchunked
 from torch_psdca.model import MeanFieldNet, is_trained
-from torch_psdca.neurons import BuiltIn
+from torch_psdca.neurons import kind_of
 from torch_psdca.solvers.state import State
 from torch_psdca.tensors import Names
 
@@ -19,7 +19,7 @@ BOUND_EVERY = 8  # Epochs between checks of a user's neuron. Fewer wait more for
 
 class Assumptions:
     def __init__(self, model: MeanFieldNet, columns: Names) -> None:
-        self._model, self._columns = model, columns
+        self._model, self._columns, self._neuron = model, columns, kind_of(model.neuron)
         self.restored = False  # Whether the optimizer's own state was loaded.
         self._said: set[str] = set()
         self._lambdas: tuple[float, float] | None = None
@@ -46,7 +46,7 @@ class Assumptions:
             self._lambdas = problem.lambdas
             self._say("steep", self.unexplorable(problem, data))
         if state.active and state.epoch % BOUND_EVERY == 0:
-            self.bounded(state)
+            self.bounded(problem, state)
 
     def unexplorable(self, problem: Problem, data: TrainingSet) -> str | None:
         if (column := steepest_column(problem, data.inputs)) is None:
@@ -60,11 +60,11 @@ class Assumptions:
             'scale="auto", standardise the inputs, or lower lambda2/lambda1'
         )
 
-    def bounded(self, state: State, always: bool = False) -> bool:
+    def bounded(self, problem: Problem, state: State, always: bool = False) -> bool:
         """Whether the neuron has stayed within ±1. It warns the first time, or `always`."""
-        if isinstance(self._model.neuron, BuiltIn):
+        if self._neuron.closed_form:
             return True
-        blocks = state.cloud.features.blocks()
+        blocks = problem.cloud(state.positions).features.blocks()
         peak = float(torch.stack([block.activations.abs().max() for _, block in blocks]).max())
         if peak > 1 + 1e-6:
             if always:
@@ -78,7 +78,7 @@ class Assumptions:
         return "bound" not in self._said
 
     def _check_independence(self, problem: Problem) -> None:
-        if isinstance(self._model.neuron, BuiltIn):
+        if self._neuron.closed_form:
             return
         feature_map = unchunked(problem.feature_map).on_rows(slice(24))
         generator = torch.Generator(feature_map.inputs.device).manual_seed(0)

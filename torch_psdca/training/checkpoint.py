@@ -5,18 +5,17 @@ import pickle
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from torch_psdca.feature_maps import FeatureMap
+from torch_psdca.data.memory import workplace
 from torch_psdca.training import schema
 from torch_psdca.training.endings import Progress
+from torch_psdca.training.migrations import Stored
 from torch_psdca.training.run import Run
-from torch_psdca.training.schema import Stored
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Checkpoint:
 
     def save(self, progress: Progress) -> None:
         run = self.run
-        marks = [schema.store_state(run.whole(mark)) for mark in progress.marks]
+        marks = [schema.stored(run.whole(mark)) for mark in progress.marks]
         content = {
             "model": run.whole_model().state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -37,10 +36,10 @@ class Checkpoint:
         }
         run.ranks.on_first(partial(write, self.path, content))
 
-    def resume(self, feature_map: Callable[[], FeatureMap], seed: int | None) -> Progress:
+    def resume(self, given: set[str]) -> Progress:
         """Load the file if it is ahead of the run. Return how far the saving call had come.
 
-        `seed` is the one that the caller gave, if any.
+        Settings that the caller has not `given` yield to the stored ones.
         """
         run = self.run
         if not run.ranks.on_first(self.path.exists):
@@ -50,9 +49,17 @@ class Checkpoint:
             schema.check(run, optimizer)
             saved = optimizer["param_groups"][0] | {"seed": optimizer[schema.KEY]["seed"]}
             here = self.optimizer.param_groups[0] | {"seed": run.solver.seed}
-            ahead, lambdas = schema.epoch(optimizer) > run.state.epoch, ("lambda1", "lambda2")
+            ahead, lambdas = (
+                optimizer[schema.KEY]["state"]["epoch"] > run.state.epoch,
+                ("lambda1", "lambda2"),
+            )
         ours = not ahead and (saved["lambda1"], saved["lambda2"]) in run.lambdas
-        for name in (*lambdas * (not ours), *["seed"] * (not ahead)):
+        fixed = (
+            [name for name in lambdas if name in given]
+            if ahead
+            else [*lambdas * (not ours), "seed"]
+        )
+        for name in fixed:
             if saved[name] != here[name]:
                 raise ValueError(
                     f"{self.path} was saved with {name}={saved[name]:g}, but this optimizer has "
@@ -61,7 +68,7 @@ class Checkpoint:
                 )
         if not ahead:
             return Progress()
-        for name in ("lr", *["seed"] * (seed is not None)):
+        for name in ("lr", *["seed"] * ("seed" in given)):
             if saved[name] != here[name]:
                 warnings.warn(
                     f"fit resumes the run in {self.path}, whose {name}={saved[name]} replaces this "
@@ -71,8 +78,8 @@ class Checkpoint:
         self.optimizer.load_state_dict(optimizer)
         if run.ranks.size == 1:
             run.model.load_state_dict(model)
-        marks = (run.own(schema.restore_state(mark)) for mark in fit["marks"])
-        placed = tuple(run.placed(mark, feature_map()) for mark in marks)
+        marks = (run.own(schema.restored_state(mark)) for mark in fit["marks"])
+        placed = tuple(mark.to(workplace(run.model)) for mark in marks)
         return Progress(fit["epochs"], placed, fit["finished"])
 
 

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
+from torch_psdca.solvers import loop
 from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.state import State
 
@@ -62,10 +64,13 @@ class RandomIterate(LastIterate):
         back = _steps_back(solver.seed, state.epoch, candidates)
         epochs, steps = divmod(state.epoch * period - back - 1, period)
         chosen = [mark for mark in progress.marks if mark.epoch <= epochs][-1]
-        while chosen.epoch < epochs:
-            chosen = solver.epoch(problem, chosen, lr)
+        chosen = loop.run(
+            partial(solver.epoch, problem, lr=lr), chosen, None, epochs - chosen.epoch
+        )
         chosen = solver.epoch(problem, chosen, lr, limit=steps + 1)
-        return replace(state, cloud=chosen.cloud, weights=chosen.weights, duals=chosen.duals)
+        return replace(
+            chosen, epoch=state.epoch, work=state.work, info=state.info, verdict=state.verdict
+        )
 
 
 def _steps_back(seed: int, epoch: int, candidates: int) -> int:

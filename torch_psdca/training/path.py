@@ -8,20 +8,18 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import count
 
 from torch_psdca.arguments import positive
 from torch_psdca.core.problem import Problem
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.solvers.schedules import AllParticles, Ramp
+from torch_psdca.solvers import loop
 from torch_psdca.solvers.state import State
 from torch_psdca.training.record import PathPoint, PathResult, Record
 from torch_psdca.training.run import Run
 
 FACTORS = tuple(10 ** (k / 2) for k in range(4, -5, -1))  # Finer ones each need fewer epochs.
 PATIENCE = 2  # Points in a row that beat no earlier one. More see past a noisy held-out loss.
-STEADY_EPOCHS, MOST_EPOCHS = 3, 12  # At a point. More bring its score nearer a converged fit's.
-MOST_MOVING = 40  # Likewise by transport, which ends its travel within that many.
+STEADY_EPOCHS, MOST_EPOCHS = 3, 40  # At a point. More bring its score nearer a converged fit's.
 
 
 class Walk:
@@ -40,9 +38,6 @@ class Walk:
         self._factors = [positive("a factor", f) for f in (FACTORS if factors is None else factors)]
         if not self._factors:
             raise ValueError("factors is empty")
-        # Scores are comparable only at one particle count.
-        ramped = isinstance(run.solver.schedule, Ramp)
-        self._solver = replace(run.solver, schedule=AllParticles()) if ramped else run.solver
 
     def follow(self, observe: Callable[[Record], None]) -> PathResult:
         run, points, best = self._run, [], 0
@@ -63,20 +58,21 @@ class Walk:
         return PathResult(points[best], points)
 
     def _settle(self, problem: Problem, observe: Callable[[Record], None]) -> None:
-        run, steady = self._run, 0
-        state = _rescaled(problem, run.state)
-        for epoch in count(1):
-            state = self._solver.epoch(problem, state, self._lr)
-            run.commit(problem, state)
+        run, steady = self._run, []
+
+        def advance(state: State) -> State:
+            run.commit(problem, run.solver.epoch(problem, state, self._lr))
             observe(run.record(problem))
-            steady += self._solver.steady(state)
-            if steady >= STEADY_EPOCHS or epoch >= (MOST_MOVING if state.motion else MOST_EPOCHS):
-                break
-        run.commit(problem, self._solver.finish(problem, state, self._lr))
+            steady.append(run.state.info.steady)
+            return run.state
+
+        start = _rescaled(problem, run.state)
+        state = loop.run(advance, start, lambda _: sum(steady) >= STEADY_EPOCHS, MOST_EPOCHS)
+        run.commit(problem, run.solver.finish(problem, state, self._lr))
 
 
 def _rescaled(problem: Problem, state: State) -> State:
     if not state.active:
         return state
     duals = state.duals * (problem.lambda2 / state.lambdas[1])
-    return replace(state, duals=problem.loss.project(duals, problem.targets))
+    return replace(state, duals=problem.loss.project(duals))

@@ -13,10 +13,8 @@ from torch import Tensor
 from torch_psdca.data.spread import TAIL
 from torch_psdca.data.standard import best_constant
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.losses.vetting import of_residuals
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.neurons import BuiltIn, evaluate
-from torch_psdca.solvers.tuned import PLENTY
+from torch_psdca.neurons import evaluate, kind_of
 
 RIDGES = tuple(10 ** (k / 2) for k in range(3, -9, -1))  # nλ2/R², from the most regularised down.
 SIZED_AT = RIDGES.index(0.01)  # Or a larger one that was chosen. Less counts what fits only noise.
@@ -50,10 +48,10 @@ def choose(rows: TrainingSet, model: MeanFieldNet, deviation: float) -> Choice:
     """For standardised rows and a prior of this deviation. It depends on no seed."""
     generator = torch.Generator().manual_seed(0)
     outputs, total = model.out_features, len(rows.inputs)
-    real = of_residuals(rows.loss, rows.targets, outputs)
-    at = rows.targets[:, :outputs] if real else best_constant(rows, outputs).expand(total, -1)
-    curvatures = rows.loss.curvature(at, rows.targets)
-    pulls = rows.loss.derivative(torch.zeros_like(at) if real else at, rows.targets)
+    real = rows.loss.base.on_residuals
+    at = rows.loss.targets if real else best_constant(rows, outputs).expand(total, -1)
+    curvatures = rows.loss.curvature(at)
+    pulls = rows.loss.derivative(torch.zeros_like(at) if real else at)
     weights = curvatures.mean(1, keepdim=True).clamp(min=1e-12)
     taken = torch.randperm(total, generator=generator, device="cpu")[:MOST_ROWS]
     norms = torch.linalg.vector_norm(rows.inputs[taken], dim=1)
@@ -67,12 +65,12 @@ def choose(rows: TrainingSet, model: MeanFieldNet, deviation: float) -> Choice:
     ridges = responses.new_tensor(RIDGES)
     inputs, margin = rows.inputs[taken].to(model.particles), 1 + TIE / math.sqrt(len(taken))
     draws = (SMOOTHER if real else 1) * deviation * draws.to(inputs)
-    activations, gates = evaluate(model.neuron, draws, inputs, outputs, 1.0)
+    activations, gates = evaluate(kind_of(model.neuron), draws, inputs, outputs, 1.0)
     features = (activations[:, :, 0] * gates[:, :1]).T.cpu().double() * roots / FEATURES**0.5
     errors, dimensions, sizes = _leave_one_out(features, responses, ridges)
     allowed = torch.ones_like(ridges, dtype=torch.bool)
-    if not isinstance(model.neuron, BuiltIn):  # It has only re-weighting to be fitted by.
-        allowed[1:] = outputs * dimensions[1:] <= model.num_particles / PLENTY
+    if not kind_of(model.neuron).closed_form:  # It has only re-weighting to be fitted by.
+        allowed[1:] = outputs * dimensions[1:] <= model.num_particles / 5
     least, best = errors.where(allowed, math.inf).min(0)
     tied = (errors <= margin * least) & (ridges <= ridges[best].clamp(min=TIED_UP_TO))
     index = int(tied.byte().argmax())

@@ -1,11 +1,9 @@
 """What training reports."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 
-class Record(NamedTuple):
-    """One epoch's values. All but `epoch` go to TensorBoard, under these names."""
-
+class _Scalars(NamedTuple):
     epoch: int
     duality_gap: float
     gap_floor: float
@@ -17,9 +15,21 @@ class Record(NamedTuple):
     gradient_evaluations: float
 
 
-class Validated(NamedTuple):
-    """A `Record`, and the scores on `fit`'s held-out rows. The accuracy is None without labels."""
+class _Phased:
+    """The phase stands beside the tuple, whose length is public."""
 
+    phase = ""
+
+    def in_phase(self, phase: str) -> Self:
+        self.phase = phase
+        return self
+
+
+class Record(_Scalars, _Phased):
+    """One epoch's values. All but `epoch` and `phase` go to TensorBoard, under these names."""
+
+
+class _Scores(NamedTuple):
     epoch: int
     duality_gap: float
     gap_floor: float
@@ -31,6 +41,10 @@ class Validated(NamedTuple):
     gradient_evaluations: float
     validation_loss: float
     validation_accuracy: float | None
+
+
+class Validated(_Scores, _Phased):
+    """A `Record`, and the scores on `fit`'s held-out rows. The accuracy is None without labels."""
 
 
 class FitResult(NamedTuple):

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.losses.scaled import Scaled
-from torch_psdca.losses.vetting import of_residuals
 from torch_psdca.model import MeanFieldNet
 from torch_psdca.training import pilot
 
@@ -46,7 +44,7 @@ def with_defaults(
                 deviation = min(max(len(rows.inputs) / (ROWS_EACH * model.in_features), 1), widest)
                 standard = standard.widened(deviation)
             ridge, size = pilot.choose(standard.apply(rows), model, deviation)
-            if not (kept or of_residuals(rows.loss, rows.targets, model.out_features)):
+            if not (kept or rows.loss.real):
                 room = min(max(math.sqrt(ROOMY * _factor(rows) / ridge), 1), MOST_ROOM)
                 standard = standard._replace(scale=max(standard.scale, room * scale))
             if not kept and rows.labels is not None and model.out_features == 1:
@@ -60,5 +58,4 @@ def with_defaults(
 
 def _factor(rows: TrainingSet) -> float:
     """So that a loss and its multiples, such as MSELoss, have the same optimum."""
-    loss = rows.loss
-    return float(loss.factors(rows.targets).mean()) if isinstance(loss, Scaled) else 1.0
+    return 1.0 if rows.loss.factors is None else float(rows.loss.factors.mean())

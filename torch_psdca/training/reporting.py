@@ -42,7 +42,7 @@ def reporter(
 
         def epoch(record: Record | Validated) -> None:
             bar.set_postfix_str(
-                f"gap={record.duality_gap:.1e}, floor={record.gap_floor:.1e}, "
+                f"{record.phase}, gap={record.duality_gap:.1e}, floor={record.gap_floor:.1e}, "
                 f"loss={record.loss:.3g}, particles={record.active_particles}",
                 refresh=False,
             )

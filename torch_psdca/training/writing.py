@@ -6,31 +6,53 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.problem import Problem
+from torch_psdca.core.weights import Weights
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import MeanFieldNet, signature
-
-WRITTEN_AT_ONCE = 512  # Particles. Fewer take less memory, in more operations.
-
-
-def write_particles(
-    model: MeanFieldNet, problem: Problem, positions: Tensor, generator: torch.Generator
-) -> None:
-    """The active particles in the user's coordinates, and then copies of them in turn."""
-    rows = model.particles
-    for start in range(0, len(positions), WRITTEN_AT_ONCE):
-        part = positions[start : start + WRITTEN_AT_ONCE]
-        particles = problem.feature_map.particles(part, problem.prior_std, generator)
-        rows[start : start + len(part)].copy_(particles)
-    whole, rest = divmod(len(rows), len(positions))
-    rounds = rows[: len(rows) - rest].unflatten(0, (whole, -1))
-    rounds[1:] = rounds[0]
-    rows[len(rows) - rest :] = rows[:rest]
-    model._signature = signature(rows)
+from torch_psdca.model import MeanFieldNet, mark_written
+from torch_psdca.tensors import Names
 
 
-def write_standard(model: MeanFieldNet, standard: Standard | None) -> None:
-    if standard is None:
-        model.standardisation = None
-    else:
-        maps = copy.deepcopy(standard.maps).to(model.particles.device, model.particles.dtype)
-        model.standardisation, model.scale = maps, standard.scale
+class Writer:
+    """It writes only what has changed since its last call."""
+
+    def __init__(self, model: MeanFieldNet, columns: Names) -> None:
+        self._model, self._columns = model, columns
+        self._last: tuple[Tensor, Tensor, Standard | None] | None = None
+
+    def write(
+        self,
+        problem: Problem,
+        positions: Tensor,
+        weights: Weights,
+        standard: Standard | None,
+        generator: torch.Generator,
+    ) -> None:
+        """The active particles in the user's coordinates, and then copies of them in turn."""
+        model, last = self._model, self._last
+        log_weights = weights.shared(model.num_particles).to(model.log_weights.dtype)
+        if last is None or last[2] is not standard:
+            maps = standard and copy.deepcopy(standard.maps)
+            model.standardisation = maps and maps.to(model.particles.device, model.particles.dtype)
+            model.scale = model.scale if standard is None else standard.scale
+        # A model that was built in inference mode can be written to only there.
+        with torch.inference_mode(model.particles.is_inference()), torch.no_grad():
+            if last is None or last[0] is not positions:
+                particles = problem.feature_map.particles(positions, problem.prior_std, generator)
+                for rows in model.particles.split(len(particles)):
+                    rows.copy_(particles[: len(rows)])
+                mark_written(model, self._columns)
+            model.log_weights.copy_(log_weights)
+        self._last = positions, log_weights, standard
+        torch.clear_autocast_cache()
+
+    def require_own_weights(self) -> None:
+        """Catch DistributedDataParallel, which copies rank 0's buffers to the other ranks."""
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if distributed and torch.distributed.get_world_size() > 1 and self._last is not None:
+            weights = self._model.log_weights
+            if not torch.equal(weights.float(), self._last[1].to(weights).float()):
+                raise RuntimeError(
+                    "the model's log_weights were overwritten between steps, as "
+                    "DistributedDataParallel does with another rank's. PSDCA gains nothing from "
+                    "it: train without the wrapper, or give every rank the same data and seed"
+                )

@@ -1,16 +1,21 @@
 """A user's log-likelihood and log-prior as a finite sum, for many chains at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_psdca.samplers.finite_sum import Step
-from torch_psdca.samplers.tracing import Eager
+from torch_psdca.moves.finite_sum import Step
 
 EVALUATED_AT_ONCE = 2**19  # Chains times rows. Fewer take less memory, in more operations.
+
+
+def eager(function: Callable[..., Any], *tensors: Tensor, **constants: Any) -> Any:
+    """The plainest way to run a function of tensors that a chain calls at every step."""
+    return function(*tensors, **constants)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +25,7 @@ class Posterior:
     log_likelihood: Callable[..., Tensor]
     log_prior: Callable[[Tensor], Tensor]
     data: tuple[Tensor, ...]
-    run: Eager = field(default_factory=Eager)
+    run: Callable[..., Any] = eager
 
     @property
     def size(self) -> int:
@@ -60,7 +65,7 @@ class Posterior:
 
     @cached_property
     def _eager(self) -> "Posterior":
-        return replace(self, run=Eager())
+        return replace(self, run=eager)
 
     def _terms(
         self, positions: Tensor, *batch: Tensor, shared: bool, weight: float, prior: bool

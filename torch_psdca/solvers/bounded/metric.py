@@ -9,10 +9,10 @@ from torch import Tensor
 from torch_psdca.core.potential import Potential
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import normal
-from torch_psdca.duals.nystrom import Nystrom, factorise, inverted
 from torch_psdca.feature_maps import ClosedForm
 from torch_psdca.feature_maps.chunked import Chunked, unchunked
-from torch_psdca.feature_maps.tangent import TangentKernel
+from torch_psdca.solvers.bounded.nystrom import Nystrom, factorise, inverted
+from torch_psdca.solvers.bounded.tangent import TangentKernel
 
 ANGLE = 0.9  # A step's turn in a particle's stiffest motion. More risks one that was not foreseen.
 REACH, MOST_REACH = 0.9, 0.5  # How far a step moves w·x, over ∛ridge and at most. More adds noise.
@@ -20,7 +20,6 @@ GAIN = 7.0  # δ's share, over the ridge. More is sooner, and noisier.
 LEAST_GAIN, MOST_GAIN = 0.03, 0.8
 SAFETY = 2.0  # On the kernel, which changes between builds. More reacts more slowly.
 MOST_REST = 4.0  # Of ρ. More keeps longer steps where the rank falls short, but the duals lag.
-MOST_RANK = 640  # Rows for the kernel. More allow longer steps, each at more cost.
 COVER = 8  # The kernel's particles' parameters, over its rank. Fewer miss directions, and heat up.
 FEWEST_SAMPLED, MOST_SAMPLED = 64, 512  # Those particles.
 BLUR = 0.3  # Their shift, over their thermal spread.
@@ -40,10 +39,6 @@ class Metric(NamedTuple):
         """(ρ·I + ℓ″·K̃)⁻¹ times these, `[n, K]`."""
         return self.roots * self.inverse.solve(residuals / self.roots)
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Metric":
-        inverse = self.inverse._replace(basis=self.inverse.basis.to(device, dtype))
-        return Metric(self.steps.to(device, dtype), self.roots.to(device), inverse, self.gain)
-
 
 def build_metric(
     problem: Problem,
@@ -57,7 +52,7 @@ def build_metric(
     """For these moving particles. `pace`, up to 1, shortens all steps."""
     feature_map, std = unchunked(problem.feature_map), problem.prior_std
     assert isinstance(feature_map, ClosedForm)
-    curvature = problem.loss.curvature(predictions, problem.targets).amax(1, keepdim=True)
+    curvature = problem.loss.curvature(predictions).amax(1, keepdim=True)
     curvature = curvature.maximum(curvature.mean()).clamp(min=LEAST_CURVATURE)
 
     # The kernel is linear in a step. What it misses is noise in f, which a small ridge amplifies.
@@ -67,7 +62,7 @@ def build_metric(
     sizes = torch.nn.functional.pad(sizes, (0, feature_map.tail_width), value=std)
     steps = pace * (reach * (sizes * sizes.sum()).rsqrt()).minimum(ANGLE * stiffness.rsqrt())
 
-    most = min(problem.rows, MOST_RANK, rank, max(1, positions.numel() // 2))
+    most = min(problem.rows, rank, max(1, positions.numel() // 2))
     count = min(max(COVER * most // len(steps), FEWEST_SAMPLED), MOST_SAMPLED)
     if isinstance(problem.feature_map, Chunked):
         most, count = (min(size, problem.feature_map.columns) for size in (most, count))

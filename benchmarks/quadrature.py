@@ -35,13 +35,13 @@ class Quadrature:
                 f"quadrature takes up to {MAX_PARAMETERS} parameters a neuron, not {width}"
             )
         nodes = nodes or NODES[width]
-        if nodes**width * problem.targets.numel() > MAX_FEATURES:
+        if nodes**width * problem.loss.targets.numel() > MAX_FEATURES:
             raise ValueError(f"{nodes}^{width} nodes are too many for {problem.rows} rows")
         steps = torch.cartesian_prod(*[torch.arange(nodes, device=like.device)] * width)
         steps = steps.reshape(-1, width)
         spacing = 2 * radius * problem.prior_std / (nodes - 1)
         self.problem = problem
-        self.cloud = Potential(problem, problem.targets).cloud(
+        self.cloud = Potential(problem, problem.loss.targets).cloud(
             (steps.to(like.dtype) - (nodes - 1) / 2) * spacing
         )
         self._log_cell = width * math.log(spacing)
@@ -65,13 +65,13 @@ class Quadrature:
         """D(g) = −(1/n) Σ ℓ*_i(g_i) − λ2·log ∫ exp(−U)."""
         problem = self.problem
         log_normaliser = (-self._energy(duals)).logsumexp(0) + self._log_cell
-        conjugates = problem.loss.conjugate(duals, problem.targets)
+        conjugates = problem.loss.conjugate(duals)
         return float(-conjugates.mean() - problem.lambda2 * log_normaliser)
 
     def primal(self, duals: Tensor) -> float:
         """P(p[g])."""
         problem, weights = self.problem, self.weights(duals)
-        loss = problem.loss.value(self.predictions(duals), problem.targets).mean()
+        loss = problem.loss.value(self.predictions(duals)).mean()
         decay = weights.values @ self.cloud.positions.square().sum(1)
         negentropy = weights.values @ (weights.log - self._log_cell)
         return float(loss + problem.lambda1 * decay + problem.lambda2 * negentropy)
@@ -87,7 +87,7 @@ class Quadrature:
         weights, effort = self.weights(duals), 1
         while True:
             rows = update.draw_rows(problem.rows, generator)
-            duals, weights, _, _, effort = update.reweight(
+            duals, weights, _, effort = update.reweight(
                 problem, features, weights, duals, rows, 1.0, effort
             )
             yield duals, float(fenchel_gap(problem, features.combine(weights.values), duals))

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import count
-from torch_psdca.samplers.estimators import Anchored, Estimator, Minibatch, Stored
-from torch_psdca.samplers.finite_sum import FiniteSum, minibatches
-from torch_psdca.samplers.langevin import Unadjusted
+from torch_psdca.moves.estimators import Anchored, Estimator, Minibatch, Stored
+from torch_psdca.moves.finite_sum import FiniteSum, minibatches
+from torch_psdca.moves.langevin import Unadjusted
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class SGLD(_OnMinibatches):
     noise of the rows does not average out over them.
     """
 
+    name = "sgld"
+
     def _estimator(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator
     ) -> Estimator:
@@ -60,6 +62,7 @@ class SVRGLD(_OnMinibatches):
             make this the paper's SVRG-LD+.
     """
 
+    name = "svrgld"
     anchor_every: int | None = None
     anchor_size: int | None = None
 
@@ -89,6 +92,8 @@ class SAGALD(_OnMinibatches):
     It stores a gradient for every row and chain. For a built-in neuron in `PSDCA` that is one
     number, and one more for each gate.
     """
+
+    name = "sagald"
 
     def _estimator(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import normal, uniform
-from torch_psdca.samplers.finite_sum import FiniteSum
-from torch_psdca.samplers.langevin import Langevin
+from torch_psdca.moves.finite_sum import FiniteSum
+from torch_psdca.moves.langevin import Langevin
 
 
 class MALA(Langevin):
@@ -16,7 +16,9 @@ class MALA(Langevin):
     It makes `steps` proposals, and targets exp(−U) exactly at any `step_size`.
     """
 
-    def _chain(
+    name = "mala"
+
+    def chain(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
         energy, gradient = target.energy_and_gradient(positions)

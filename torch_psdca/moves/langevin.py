@@ -14,10 +14,10 @@ from torch_psdca.arguments import count, positive
 from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import normal
-from torch_psdca.samplers.base import Moved
-from torch_psdca.samplers.estimators import Estimator
-from torch_psdca.samplers.finite_sum import FiniteSum
-from torch_psdca.samplers.potential_sum import PotentialSum
+from torch_psdca.moves.base import Moved
+from torch_psdca.moves.estimators import Estimator
+from torch_psdca.moves.finite_sum import FiniteSum
+from torch_psdca.moves.potential_sum import PotentialSum
 
 
 @dataclass(frozen=True)
@@ -27,32 +27,28 @@ class Langevin(ABC):
     step_size: float
     steps: int
     least_renewal: ClassVar[float] = 0.0  # A fixed step may leave the particles frozen.
-    preconditioned: ClassVar[bool] = False
+    name: ClassVar[str]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "step_size", positive("step_size", self.step_size))
         object.__setattr__(self, "steps", count("steps", self.steps))
 
     def move(
-        self,
-        potential: Potential,
-        cloud: Cloud,
-        step_size: float,
-        generator: torch.Generator,
-        overwrite: bool = False,
+        self, potential: Potential, cloud: Cloud, step_size: float, generator: torch.Generator
     ) -> Moved:
         positions, acceptance = cloud.positions, cloud.positions.new_zeros(())
-        chain = self._chain(PotentialSum(potential), positions, generator)
+        chain = self.chain(PotentialSum(potential), positions, generator)
         for step in islice(chain, self.steps):
             positions, probabilities = step
             acceptance += probabilities.mean()
-        return Moved(potential.cloud(positions), acceptance / self.steps)
+        potential.work += len(positions) / 2  # Their features are still to be made.
+        return Moved(positions, acceptance / self.steps)
 
     def adapt(self, step_size: float, acceptance: float) -> float:
         return self.step_size
 
     @abstractmethod
-    def _chain(
+    def chain(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """The positions after each step, with its probabilities of acceptance, without end."""
@@ -67,12 +63,7 @@ class Unadjusted(Langevin):
     """Takes every step of the diffusion. Subclasses differ only in their estimate v of ∇f."""
 
     def move(
-        self,
-        potential: Potential,
-        cloud: Cloud,
-        step_size: float,
-        generator: torch.Generator,
-        overwrite: bool = False,
+        self, potential: Potential, cloud: Cloud, step_size: float, generator: torch.Generator
     ) -> Moved:
         # The neurons are bounded, so far from the origin only the prior acts. Past this limit the
         # chain is sure to diverge, though it may take many epochs to overflow.
@@ -82,9 +73,9 @@ class Unadjusted(Langevin):
                 f"{type(self).__name__} diverges at step_size={self.step_size:g}. Lower it to well "
                 f"under lambda2/lambda1 = {limit:g}"
             )
-        return super().move(potential, cloud, step_size, generator, overwrite)
+        return super().move(potential, cloud, step_size, generator)
 
-    def _chain(
+    def chain(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
         estimate = self._estimator(target, positions, generator)

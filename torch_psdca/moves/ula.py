@@ -5,9 +5,9 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from torch_psdca.samplers.estimators import Estimator, Minibatch
-from torch_psdca.samplers.finite_sum import FiniteSum
-from torch_psdca.samplers.langevin import Unadjusted
+from torch_psdca.moves.estimators import Estimator, Minibatch
+from torch_psdca.moves.finite_sum import FiniteSum
+from torch_psdca.moves.langevin import Unadjusted
 
 
 class ULA(Unadjusted):
@@ -15,6 +15,8 @@ class ULA(Unadjusted):
 
     It targets exp(−U) with a bias: on a Gaussian of variance σ² it settles at σ²/(1 − η/(2σ²)).
     """
+
+    name = "ula"
 
     def _estimator(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator

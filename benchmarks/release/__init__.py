@@ -1,1 +1,0 @@
-"""This checkout beside an earlier commit."""

@@ -1,0 +1,1 @@
+"""Markov kernels that move particles towards exp(−U)."""

@@ -1,0 +1,1 @@
+"""The solvers for bounded neurons: the paper's re-weighting, and transport."""
