@@ -7,8 +7,8 @@ from torchvision.datasets import MNIST
 
 LAYOUT = (
     "the data folder, with MNIST/raw/ as torchvision keeps it, and uci_NAME.npz, pima.npz, "
-    "mushroom.npz, eeg.npz and posteriordb_kidiq_momiq.json beside that. A benchmark reads only "
-    "what it needs"
+    "mushroom.npz, eeg.npz, resnet18_mnist.npz and posteriordb_kidiq_momiq.json beside that. A "
+    "benchmark reads only what it needs"
 )
 
 

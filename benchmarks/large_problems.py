@@ -36,6 +36,7 @@ class Large:
     particles: int = 1000
     scale: float = 1.0
     momentum_step: float = 0.0
+    neuron: str = "tanh"
 
     @property
     def objective(self) -> dict:
@@ -45,10 +46,8 @@ class Large:
         return replace(self, **{k: getattr(self, k).to(device) for k in ("x", "y", "x_test")})
 
     def model(self, num_particles: int | None = None) -> MeanFieldNet:
-        size = num_particles or self.particles
-        return MeanFieldNet(
-            self.x.shape[1], num_particles=size, scale=self.scale, device=self.x.device
-        )
+        size = {"num_particles": num_particles or self.particles, "scale": self.scale}
+        return MeanFieldNet(self.x.shape[1], neuron=self.neuron, device=self.x.device, **size)
 
     def optimizer(self, model: MeanFieldNet, seed: int = 0, kind=PSDCA, **options) -> PSDCA:
         with warnings.catch_warnings():
@@ -161,3 +160,12 @@ def standard(folder: Path | None) -> dict[str, Large]:
 
 def extra() -> dict[str, Large]:
     return {"warm": warm(), "cars": cars()}
+
+
+def named(folder: Path | None, names: list[str] | None) -> dict[str, Large]:
+    """All by default. Only those that are named need their data."""
+    if names is None:
+        return standard(folder) | extra() | stiff(folder)
+    makers = {"sign": sign, "relu": relu, "warm": warm, "cars": cars}
+    makers |= {"mnist": lambda: mnist(folder), "mnist_logistic": lambda: mnist_logistic(folder)}
+    return {name: makers[name]() if name in makers else stiff(folder)[name] for name in names}

@@ -164,11 +164,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=5, help="(default: %(default)s)")
     parser.add_argument("--limit", type=float, default=60, help="seconds a run (default: 60)")
     parser.add_argument("--mfld-only", action="store_true", help="leave Algorithm 2 out")
+    parser.add_argument("--only", nargs="+", help="the problems to race on (default: all)")
     args = command.parse_resumable(parser, "speed", argv)
     rivals = (MFLD,) if args.mfld_only else (MFLD, TUNED, PAPER)
     settings = args.seeds, args.limit, rivals
-    standard = large_problems.standard(args.data)
-    problems = standard | large_problems.extra() | large_problems.stiff(args.data)
+    problems = large_problems.named(args.data, args.only)
     contests, stops = {}, {}
     for name, problem in tqdm(problems.items(), disable=None):
         problem = problem.to(args.device)

@@ -1,9 +1,11 @@
 """Builders and comparisons that the tests share."""
 
+import re
 import struct
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -19,6 +21,8 @@ from torch_psdca.solvers.tuning import Tuning
 
 ROOT = Path(__file__).parent.parent
 WAVE, SIDES = SMALL["wave"], SMALL["sides"]
+
+both_neurons = pytest.mark.parametrize("neuron", [None, "relu"], ids=["bounded", "relu"])
 
 METHODS = {
     "tuned": {},
@@ -47,6 +51,14 @@ def phase(optimizer):
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
+
+
+def gaussian(rows, width, seed=0):
+    return torch.randn(rows, width, generator=seeded(seed))
+
+
+def code_blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def sample(rows=24, width=3, seed=0):
@@ -118,9 +130,11 @@ def sine(rows=60, seed=0):
     return x, x[:, 0].sin() + 0.3 * x[:, 1]
 
 
-def automatic(data, outputs=1, particles=400, **options):
+def automatic(data, outputs=1, particles=400, neuron=None, **options):
     """A model with scale="auto", and an optimizer with nothing set."""
-    model = MeanFieldNet(data[0].shape[1], outputs, num_particles=particles, scale="auto")
+    model = MeanFieldNet(
+        data[0].shape[1], outputs, num_particles=particles, neuron=neuron, scale="auto"
+    )
     return model, PSDCA(model, data, **{"loss": "squared", "seed": 0} | options)
 
 

@@ -1,14 +1,17 @@
 """PyTorch's modes, hooks, and tools that copy or record a model."""
 
+import warnings
+
 import pytest
 import torch
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.support import (
     assert_same_bits,
     automatic,
+    both_neurons,
     build,
     fit_briefly,
     sample,
@@ -16,6 +19,7 @@ from tests.support import (
     snapshot,
     stepped,
 )
+from torch_psdca import MeanFieldNet
 
 
 @pytest.mark.parametrize("start", [build, lambda: automatic(sine())], ids=["plain", "auto"])
@@ -47,26 +51,67 @@ def test_an_average_of_the_particles_over_epochs_gets_a_warning(options):
         averaged(x)
 
 
-@pytest.mark.parametrize("steps", [0, 3])
-@pytest.mark.parametrize("start", [build, lambda: automatic(sine())], ids=["plain", "auto"])
-def test_distributed_checkpoints_state_is_a_round_trip_that_changes_nothing(start, steps):
-    first, second = start(), start()
-    before = stepped(*first, steps)
-    model_state, optimizer_state = get_state_dict(*first)
-    assert_same_bits(snapshot(*first), before)
-    set_state_dict(*second, model_state_dict=model_state, optim_state_dict=optimizer_state)
-    assert_same_bits(stepped(*second), stepped(*first))
+OPTIONS = {
+    "plain": StateDictOptions(),
+    "full": StateDictOptions(full_state_dict=True, cpu_offload=True),
+    "flat": StateDictOptions(flatten_optimizer_state_dict=True),
+}
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_distributed_checkpoints_files_load_into_a_new_optimizer(tmp_path):
-    first, second = automatic(sine()), automatic(sine())
-    stepped(*first)
-    dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=tmp_path)
-    state = dict(zip("mo", get_state_dict(*second), strict=True))
-    dcp.load(state, checkpoint_id=tmp_path)
-    set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize(
+    ("way", "steps"), [("memory", 0), ("memory", 3), ("torch.save", 3), ("folder", 3)]
+)
+@pytest.mark.parametrize(
+    "start", [build, lambda: automatic(sine(12), 1, 50, "relu")], ids=["plain", "auto"]
+)
+def test_a_distributed_checkpoint_is_a_round_trip(start, way, steps, options, tmp_path):
+    def state(run):
+        return dict(zip("mo", get_state_dict(*run, options=options), strict=True))
+
+    first, second = start(), start()
+    before, saved = stepped(*first, steps), state(first)
+    assert_same_bits(snapshot(*first), before)
+    if way == "torch.save":
+        torch.save(saved, tmp_path / "run.pt")
+        saved = torch.load(tmp_path / "run.pt")
+    if way == "folder":
+        dcp.save(saved, checkpoint_id=tmp_path)
+        dcp.load(saved := state(second), checkpoint_id=tmp_path)
+    parts = {"model_state_dict": saved["m"], "optim_state_dict": saved["o"]}
+    set_state_dict(*second, **parts, options=options)
     assert_same_bits(stepped(*second), stepped(*first))
+
+
+@both_neurons
+def test_a_grad_scaler_lets_the_first_step_come(neuron):
+    x, y = sine()
+    (model, optimizer), scaler = automatic((1e5 * x, y), neuron=neuron), torch.amp.GradScaler("cpu")
+    for _ in range(20):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = (model(1e5 * x)[:, 0] - y).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert loss < 0.05 * y.var()
+
+
+def test_a_trained_model_warns_that_it_starts_afresh_under_accelerate():
+    from accelerate import Accelerator
+
+    model, optimizer = build()
+    optimizer.step()
+    _, optimizer = Accelerator(cpu=True).prepare(*build(model=model))
+    with pytest.warns(UserWarning, match="starts afresh"):
+        optimizer.step()
+
+
+def test_a_traced_model_takes_more_rows_than_it_was_traced_on():
+    model, x = MeanFieldNet(3, num_particles=2000), sample(20_000)[0]
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.testing.assert_close(torch.jit.trace(model, x[:9000])(x), model(x))
 
 
 def test_step_hooks_run_around_every_epoch_of_fit():

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from benchmarks import large_problems
+from benchmarks.exact_relu import EXACT
 from tests.support import METHODS, SIDES, WAVE, assert_same_bits, build, stepped
-from torch_psdca import MeanFieldNet
+from torch_psdca import PSDCA, MeanFieldNet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -52,3 +53,19 @@ def test_a_wide_problem_ends_where_it_does_on_the_cpu_and_is_certified():
         predictions.append(model(problem.x_test.to(device)).detach().cpu())
     assert (predictions[0] - predictions[1]).square().mean().sqrt() < problem.tolerance
     assert 0 < optimizer.certify().prediction_error < 5 * problem.tolerance
+
+
+@pytest.mark.parametrize("name", ["wave", "cold wave"])
+def test_solved_output_weights_reach_the_optimum_and_are_certified(name):
+    model, optimizer = EXACT[name].start(device="cuda")
+    assert optimizer.fit(progress=False).converged
+    assert EXACT[name].error(model) < 0.03
+    assert EXACT[name].distance(model) < optimizer.certify().prediction_error
+
+
+def test_a_table_of_classes_is_fitted_with_nothing_set():
+    x = torch.randn(600, 30)
+    model, labels = MeanFieldNet.for_data(x, 3, device="cuda"), x[:, :3].argmax(1)
+    optimizer = PSDCA(model, (x, labels), loss="cross_entropy", seed=0)
+    assert optimizer.fit(progress=False).converged
+    assert (optimizer.predictive()(x.cuda())[0].argmax(1).cpu() == labels).float().mean() > 0.9

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from tests.devices import second_device
-from tests.support import METHODS, WAVE, Cosine, build, fit_briefly, sample, seeded
+from benchmarks.exact_relu import EXACT
+from tests.devices import is_far, second_device, tensors
+from tests.support import METHODS, WAVE, Cosine, both_neurons, build, fit_briefly, sample, seeded
 from torch_psdca import PSDCA, MeanFieldNet, diagnostics, objectives, samplers
 from torch_psdca.data.memory import Budget
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
@@ -102,10 +103,11 @@ def test_the_estimators(device, kind):
 def test_raw_data_a_backbone_error_bars_and_shipping(kind, monkeypatch):
     """MPS has no float64, so there the stand-in refuses that too."""
     x, y = sample(80)
+    y = y + 0.03 * torch.randn(80, generator=seeded(1))
     monkeypatch.setattr("torch.random.fork_rng", lambda *_, **__: nullcontext())
     with second_device(kind) as mode:
         backbone = torch.nn.Linear(3, 3, device=mode.device)
-        model = MeanFieldNet(3, num_particles=200, scale="auto", device=mode.device)
+        model = MeanFieldNet(3, num_particles=64, neuron="relu", scale="auto", device=mode.device)
         optimizer = PSDCA(model, (x, 50 * y), loss="squared", seed=0, backbone=backbone)
         assert optimizer.fit(progress=False, validation=(x, 50 * y)).converged
         assert optimizer.certify().prediction_error < 0.5
@@ -115,6 +117,28 @@ def test_raw_data_a_backbone_error_bars_and_shipping(kind, monkeypatch):
         assert std.device == mode.device
         for outputs in (mean, *(head(backbone(rows)) for head in heads)):
             assert (outputs.cpu()[:, 0] - 50 * y).abs().mean() < 4
+
+
+@both_neurons
+def test_a_loss_that_holds_a_tensor_is_called_on_the_models_device(device, neuron):
+    (x, y), weights = sample(60), torch.tensor([1.0, 2.0]).to(device)
+    model = MeanFieldNet(3, 2, num_particles=100, neuron=neuron, scale="auto", device=device)
+    targets = torch.stack([y, -y], 1)
+    fit_briefly(PSDCA(model, (x, targets), loss=lambda f, y: weights * (f - y) ** 2, seed=0), 10)
+    assert (model(x.to(device)).cpu() - targets).abs().mean() < 0.1
+
+
+def test_solved_output_weights_resume_and_are_certified(device, tmp_path):
+    wave = EXACT["wave"]
+    fit_briefly(wave.start(device=device)[1], 2, checkpoint=tmp_path / "fit.pt")
+    model, optimizer = wave.start(device=device)
+    assert optimizer.fit(progress=False, checkpoint=tmp_path / "fit.pt").converged
+    assert wave.distance(model) < optimizer.certify().prediction_error < 0.1
+
+
+def test_a_model_that_has_left_the_device_holds_nothing_on_it(device):
+    model = MeanFieldNet(3, device=device).cpu()
+    assert not any(map(is_far, tensors(vars(model))))
 
 
 def test_a_million_rows_fit_on_a_gpu_of_eight_gigabytes(device):

@@ -3,8 +3,12 @@
 import importlib
 import inspect
 import re
+import sys
+from collections import UserDict
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -23,6 +27,7 @@ from tests.support import (
     snapshot,
     stepped,
 )
+from tests.support import code_blocks as blocks
 from torch_psdca import PSDCA, MeanFieldNet
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
@@ -32,10 +37,6 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.chdir(tmp_path)
-
-
-def blocks(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def run(*code, **names):
@@ -51,13 +52,14 @@ def test_the_readme_example_fits_its_data():
     names = run(*blocks("README.md"))
     assert names["result"].converged
     residuals = names["model"](names["x"]).flatten() - names["y"].flatten()
-    assert residuals.square().mean() < 0.1 * names["y"].var()
+    assert residuals.square().mean() < 1.1 * 30**2  # The noise.
 
 
 def test_an_own_neuron_and_loss_fit_their_data():
     names = run(*blocks("docs/how-to/extending.md"))
     assert names["result"].converged
-    assert (names["model"](names["x"]) - names["y"]).abs().max() < 0.05
+    for model in ("model", "solved"):
+        assert (names[model](names["x"]) - names["y"]).abs().max() < 0.05
 
 
 def test_the_sampling_example_matches_its_conjugate_posterior():
@@ -88,7 +90,7 @@ def test_the_path_example_nears_the_noise():
 def test_the_estimator_example_classifies_with_its_defaults():
     names = run(*blocks("docs/how-to/sklearn.md"))
     assert names["classifier"].score(names["x_test"], names["y_test"]) > 0.93
-    assert names["pipeline"].score(names["frame"], names["bought"]) == 1
+    assert names["shoppers"].score(names["frame"], names["bought"]) == 1
 
 
 def test_the_raw_data_example_beats_the_mean():
@@ -113,10 +115,50 @@ def test_the_parity_example_finds_its_bits():
     assert set(names["sizes"].topk(3).indices.tolist()) == {0, 1, 2}
 
 
-def test_the_band_widens_between_and_beyond_its_rows():
+def test_the_band_follows_the_noise_and_widens_between_and_beyond_its_rows():
     names = run(*blocks("docs/how-to/error-bars.md"))
-    std, among = names["std"], (names["grid"].abs() - 2).abs() < 0.8
-    assert std[[0, 100, -1]].min() > 1.2 * std[among].mean()
+    std, grid = names["std"], names["grid"]
+    quiet, noisy = (std[(grid - centre).abs() < 0.8] for centre in (-2, 2))
+    assert noisy.mean() > 2 * quiet.mean()
+    assert std[[0, 100]].min() > 1.2 * quiet.max()
+    assert std[-1] > 1.2 * noisy.max()
+
+
+def test_the_tutorial_goes_from_a_file_to_a_model_and_its_pictures():
+    names = run(*blocks("docs/getting-started/table.md"))
+    assert names["result"].converged
+    assert rms(names["predictions"][:, 0] - torch.tensor(names["y_test"])) < 0.4 * names["y"].std()
+    assert {"weight", "year"} <= set(names["shares"].index[-3:])
+    assert names["covered"] == pytest.approx(0.9, abs=3 * (0.09 / 98 + 0.09 / 294) ** 0.5)
+    assert all(Path(name).stat().st_size for name in ("relevance.png", "cars.png"))
+
+
+def test_the_rows_on_disk_are_fitted():
+    names = run(*blocks("docs/how-to/memory.md"))
+    assert rms(names["model"](names["x"])[:, 0] - torch.tensor(names["y"])) < 0.2
+
+
+def test_the_text_head_trains_on_a_stand_in_for_its_encoder(monkeypatch):
+    """A bag of words, in which the new texts' words are near to those of their kind."""
+    tones = dict.fromkeys(("awful", "dull", "time", "poor", "terrible"), 1)
+    tones |= dict.fromkeys(("great", "lovely", "it", "superb", "wonderful"), 2)
+
+    def tokenizer(texts, **_):
+        ids = [torch.tensor([tones.get(w, 3) for w in text[:-1].split()]) for text in texts]
+        ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
+        return UserDict(input_ids=ids, attention_mask=ids.sign())
+
+    class Bag(torch.nn.Embedding):
+        config = SimpleNamespace(hidden_size=8)
+
+        def forward(self, input_ids, attention_mask):
+            return SimpleNamespace(last_hidden_state=super().forward(input_ids))
+
+    library = Mock()
+    library.AutoTokenizer.from_pretrained.return_value = tokenizer
+    library.AutoModel.from_pretrained.return_value = Bag(4, 8)
+    monkeypatch.setitem(sys.modules, "transformers", library)
+    assert run(*blocks("docs/how-to/text.md"))["probabilities"].argmax(1).tolist() == [1, 0]
 
 
 def test_the_shipped_networks_predict_as_the_model_does():
@@ -169,9 +211,11 @@ def test_the_distributed_example_runs_as_one_rank(monkeypatch):
     place = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in place.items():
         monkeypatch.setenv(name, value)
-    names = run(*blocks("docs/how-to/distributed.md"))
-    assert names["result"].converged
-    assert (names["model"](names["x"])[:, 0] - names["y"]).square().mean() < 0.1 * names["y"].var()
+    names = {}
+    for code in blocks("docs/how-to/distributed.md")[:2]:  # The recipes run in test_rows.py.
+        names = run(code, **names)
+        assert names["result"].converged
+        assert rms(names["model"](names["x"])[:, 0] - names["y"]) ** 2 < 0.1 * names["y"].var()
 
 
 def test_every_page_with_code_is_run_by_a_test():
@@ -227,6 +271,11 @@ def test_two_changed_lines_reach_the_optimum(loop):
     before = run(imports, side(diff, "+"), loader=wave_loader())["model"].cpu()
     assert (before(WAVE.x)[:, 0] - WAVE.y).square().mean() < WAVE.y.var()
     after = run(imports, side(diff, "-"), loader=wave_loader())["model"].cpu()
+    assert rms(after(WAVE.x)[:, 0] - WAVE.y) < 0.05 * WAVE.y.std()
+    if loop:
+        return
+    bounded = side(diff, "-").replace('neuron="relu", ', "")  # Quadrature knows its optimum.
+    after = run(imports, bounded, loader=wave_loader())["model"].cpu()
     exact, maps = standardised_wave(), after.standardisation
     assert rms(after(WAVE.x) - maps.outputs(exact.predictions[:, None])) < 0.01
 

@@ -50,7 +50,7 @@ def test_state_and_defaults():
         ({"in_features": 0}, "in_features"),
         ({"num_particles": 2.5}, "num_particles"),
         ({"scale": -1}, "scale"),
-        ({"neuron": "relu"}, "tanh.*gated"),
+        ({"neuron": "gelu"}, "tanh.*gated.*relu"),
         ({"neuron": "tanh", "out_features": 2}, "gated"),
     ],
 )

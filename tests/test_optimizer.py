@@ -58,7 +58,7 @@ def test_a_scheduler_can_stop_the_duals(method):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0)
     duals = stepped(model, optimizer, 1)[2]
     scheduler.step()
-    fit_briefly(optimizer, 3)
+    stepped(model, optimizer, 3)
     assert duals.any()
     assert torch.equal(optimizer.duals, duals)
 

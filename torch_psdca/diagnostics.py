@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.data.arrays import checked_rows
+from torch_psdca.blocks import Blocks
+from torch_psdca.data.arrays import checked_inputs, checked_labels
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.model import MeanFieldNet, built_in_layers, columns_of
 from torch_psdca.neurons import kind_of
-from torch_psdca.tensors import as_tensor
+from torch_psdca.tensors import as_tensor, warn_if_misaligned
 from torch_psdca.training.context import plain_mode
 
 __all__ = ["kernel_alignment", "singular_values"]
@@ -22,7 +23,9 @@ def singular_values(model: MeanFieldNet) -> Tensor:
     """
     kind_of(model.neuron).built_in("singular_values")
     with plain_mode(model):
-        layer = _root_weights(model)[:, None] * model.particles[:, : model.in_features]
+        layer = _root_weights(model)[:, None] * built_in_layers(model)[0][:, :-1].to(
+            model.particles
+        )
         values: Tensor = torch.linalg.svdvals(layer)
         return values
 
@@ -33,7 +36,10 @@ def kernel_alignment(model: MeanFieldNet, x: Any, y: Any) -> float:
     `y` is `[n]` or `[n, columns]`. One column of 0/1 or bool labels counts as −1/+1.
     """
     with plain_mode(model):
-        inputs, targets = checked_rows(as_tensor(x, "x"), as_tensor(y, "y"), model)
+        inputs = checked_inputs(Blocks.held([columns_of(model).codes(x, "x")]), model).whole()
+        targets = as_tensor(y, "y")
+        targets = checked_labels(targets, len(inputs), model.particles.dtype)
+        warn_if_misaligned(x=x, y=y)
         if (standard := Standard.of(model)) is not None:
             inputs = standard.maps.inputs(inputs)
         if targets.shape[1] == 1 and ((targets == 0) | (targets == 1)).all():

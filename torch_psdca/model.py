@@ -12,43 +12,50 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
+from torch_psdca.columns import Columns
 from torch_psdca.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
+from torch_psdca.relevance import relevance
 from torch_psdca.sequential import sequential
 from torch_psdca.standardisation import Standardisation
-from torch_psdca.tensors import Names, as_tensor, column_names, require_same_columns
 
 EVALUATED_AT_ONCE = 2**24  # Particles × rows in `forward`. Fewer take less memory, in more calls.
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
+CAPACITY = 5.5  # Moving particles over √(rows × outputs). More fit finer detail, in dearer steps.
+FEWEST_MOVING, MOST_MOVING = 256, 768  # Fewer add bias, and more cost with their square.
+MOST_SNAPSHOTS = 4  # A model for data has room for so many.
 
 
 class MeanFieldNet(nn.Module):
     """`scale` times the weighted mean of `num_particles` neurons.
 
-    Outputs lie within ±`scale`. At scale 1 a logistic model's probabilities therefore stay between
-    0.27 and 0.73.
+    With a bounded neuron, outputs lie within ±`scale`. At scale 1 a logistic model's probabilities
+    then stay between 0.27 and 0.73.
 
     Args:
         in_features: The numbers in one input. Inputs such as images are flattened.
         out_features: K, the numbers in one output.
         num_particles: M, the width of the hidden layer.
-        neuron: `"tanh"` (the default for one output), `"gated"` (the default for several), or an
+        neuron: `"relu"` or a `Readout`, whose output weights are solved for, or a bounded neuron:
+            `"tanh"` (the default for one output), `"gated"` (the default for several), or an
             object with `num_parameters(in_features, out_features)` that maps particles `[M, p]`
             and inputs `[n, d]` to `[M, n]` or `[M, n, K]`, within ±1.
-        scale: R, the bound on the outputs. With `"auto"` the optimizer takes it from the data, with
-            the centre and spread of the inputs and targets. The model then maps raw to raw.
+        scale: R, the factor on the outputs. With `"auto"` the optimizer takes it from the data,
+            with the centre and spread of the inputs and targets. The model maps raw to raw.
 
     Attributes:
-        particles: θ, `[M, p]`. A row of a built-in neuron is w, b and, if gated, r_1 … r_K.
+        particles: θ, `[M, p]`. A row of a built-in neuron is w, b and then any output
+            weights or gates.
         log_weights: `[M]`. The weights r are its softmax.
-        scale: R, a float. Under `"auto"` it bounds the standardised outputs.
+        scale: R, a float. Under `"auto"` it is that of the standardised outputs.
     """
 
     log_weights: Tensor
     standardisation: Standardisation | None
     _signature: Tensor  # Of the particles that an optimizer last wrote, or 0.
-    _columns: Names = None  # Those of the frame that it trained on.
+    _columns: Columns
     _is_copy = False
     _lacks_backbone = False
+    _awaits_step = False
 
     def __init__(
         self,
@@ -78,7 +85,7 @@ class MeanFieldNet(nn.Module):
         particles = torch.randn(shape, device=device, dtype=dtype).div_(math.sqrt(width))
         self.particles = nn.Parameter(particles)
         self.register_buffer("log_weights", particles.new_zeros(self.num_particles))
-        self._initial_particle = particles[0].clone()
+        self._initial_particle, self._columns = _first(particles), Columns()
         self._complete()
         self.standardisation = self._blank() if auto else None
 
@@ -115,33 +122,83 @@ class MeanFieldNet(nn.Module):
         model.to(particles.device).load_state_dict(state)
         return model
 
+    @classmethod
+    def for_data(
+        cls,
+        x: Any,
+        out_features: int = 1,
+        *,
+        num_particles: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "MeanFieldNet":
+        """A ReLU model with `scale="auto"` that takes rows like those of `x` as they are.
+
+        `x` is a data frame, an array or a tensor. Its columns may hold numbers, text, categories,
+        dates and missing values. The optimizer chooses their encoding, on its own rows. By default
+        `num_particles` grows with the rows of `x`.
+        """
+        columns, rows = Columns.of(x), x.shape[0] if hasattr(x, "shape") else len(x)
+        if num_particles is None:
+            num_particles = MOST_SNAPSHOTS * enough_particles(
+                rows, count("out_features", out_features)
+            )
+        sizes = len(columns.kinds or ()), out_features
+        model = cls(
+            *sizes,
+            num_particles=num_particles,
+            neuron="relu",
+            scale="auto",
+            device=device,
+            dtype=dtype,
+        )
+        model._columns = columns
+        return model
+
     def forward(self, inputs: Tensor) -> Tensor:
         """Map `[batch, in_features]` to `[batch, out_features]`."""
         if not isinstance(inputs, Tensor):
-            require_same_columns(column_names(inputs), self._columns, "the input")
-            inputs = as_tensor(inputs, "the input").to(self.particles.device)
+            inputs = self._columns.codes(inputs, "the input").to(self.particles.device)
         if inputs.ndim == 0 or math.prod(inputs.shape[1:]) != self.in_features:
             raise ValueError(
                 f"expected inputs of shape [batch, {self.in_features}], got {list(inputs.shape)}"
             )
-        rows, maps = inputs.reshape(-1, self.in_features), self.standardisation
-        outputs = self._standard(rows if maps is None else maps.inputs(rows))
-        return outputs if maps is None else maps.outputs(outputs)
+        rows = inputs.reshape(-1, self.in_features)
+        if not self._awaits_step:
+            return self._raw(rows)
+        # Raw rows can overflow half precision, and a GradScaler would then skip every step.
+        with torch.autocast(rows.device.type, enabled=False):
+            return self._raw(rows)
+
+    def _raw(self, rows: Tensor) -> Tensor:
+        if (maps := self.standardisation) is None:
+            return self._standard(rows)
+        if maps.encoding is None and self._columns.kinds:  # No optimizer has seen the data yet.
+            rows = rows.nan_to_num().tanh()
+        return maps.outputs(self._standard(maps.inputs(rows)) + maps.intercept)
+
+    def relevance(self) -> Tensor:
+        """Each input column's share in the model, `[columns]`. The shares sum to 1."""
+        maps = self.standardisation or Standardisation(
+            self.in_features, self.out_features, self.log_weights
+        )
+        return relevance(self._standard, maps, self.in_features).to(self.particles)
 
     def to_sequential(self) -> nn.Sequential:
         """The same function, as stock layers that share nothing with this model."""
         heads, gates = built_in_layers(self)
         last = gates * self.log_weights.detach().cpu().double().softmax(0)[:, None]
         last = nn.functional.pad(last.T, (0, 1))
-        return sequential(heads, last, self.standardisation, self.particles)
+        if self.standardisation is not None:
+            last[:, -1] += self.standardisation.intercept.to(last)
+        return stock_layers(self, heads, last)
 
     def _standard(self, rows: Tensor) -> Tensor:
         """From standardised inputs to standardised outputs."""
         rows, particles = rows.to(self.particles.dtype), self.particles
+        tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         # A compiled graph must hold for every batch size, and torch.func refuses checkpointing.
-        if torch.compiler.is_compiling() or _transformed(
-            rows.view_as(rows), particles, self.log_weights
-        ):
+        if tracing or _transformed(rows.view_as(rows), particles, self.log_weights):
             return self._outputs(rows, particles, self.log_weights)
         self._warn_of_misuse(rows)
         length = max(1, EVALUATED_AT_ONCE // self.num_particles)
@@ -184,6 +241,8 @@ class MeanFieldNet(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._is_copy, self._lacks_backbone = True, False
+        if not isinstance(names := state.get("_columns"), Columns):
+            self._columns = Columns(names)
         if "_signature" not in self._buffers:  # A pickle from before models described themselves.
             self._complete()
 
@@ -204,12 +263,22 @@ class MeanFieldNet(nn.Module):
 def _describe(model: MeanFieldNet, state: dict[str, Any], prefix: str, _: Any) -> None:
     state[prefix + "scale"] = torch.tensor(model.scale, dtype=torch.float64, device="cpu")
     state[prefix + "layout"] = torch.tensor(model._layout(), device="cpu")
+    if model._columns != Columns():
+        state[prefix + "columns"] = model._columns.stored()
 
 
 def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    scale, layout = (state.pop(prefix + key, None) for key in ("scale", "layout"))
-    particles = state.get(prefix + "particles")
-    if particles is None or particles.shape != model.particles.shape:
+    scale, layout, columns = (
+        state.pop(prefix + key, None) for key in ("scale", "layout", "columns")
+    )
+    particles, start = state.get(prefix + "particles"), prefix + "standardisation."
+    maps = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+    # An encoding sets the length of a particle.
+    encoded = "encoding.factor" in maps or model._columns.kinds
+    if (
+        particles is None
+        or particles.shape[: 2 - bool(encoded)] != model.particles.shape[: 2 - bool(encoded)]
+    ):
         return  # PyTorch reports that, and the model must stay as it is.
     if layout is not None and (saved := layout.round().long().tolist()) != model._layout():
         raise RuntimeError(
@@ -224,9 +293,13 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
             "Build the model with the scale that it was trained with",
             stacklevel=2,
         )
-    standardised = prefix + "standardisation.input_factor" in state
-    model.standardisation = (model.standardisation or model._blank()) if standardised else None
-    model._signature, model._columns = torch.zeros_like(model._signature), None
+    restored = Standardisation.of(maps) if maps else None
+    if restored is not None:
+        state.update(restored.state_dict(prefix=start))
+        restored.to(model.particles.device, model.particles.dtype)
+    model.standardisation, model._signature = restored, torch.zeros_like(model._signature)
+    model._columns = Columns() if columns is None else Columns.restored(columns)
+    resize(model, particles.shape[1])
 
 
 def _transformed(*tensors: Tensor) -> bool:
@@ -253,14 +326,15 @@ def _signature(particles: Tensor) -> Tensor:
 def built_in_layers(model: MeanFieldNet) -> tuple[Tensor, Tensor]:
     """Each particle's w and b, and its gates times the scale, in float64 on the CPU."""
     neuron = kind_of(model.neuron).built_in("a form in stock layers")
-    particles, split = model.particles.detach().cpu().double(), model.in_features + 1
+    particles = model.particles.detach().cpu().double()
+    split = model.particles.shape[1] - neuron.num_parameters(0, model.out_features) + 1
     return particles[:, :split], model.scale * neuron.gates(particles[:, split:])
 
 
 def is_trained(model: MeanFieldNet) -> bool:
     """Whether training or loading has changed the model since it was built."""
     initial = model._initial_particle
-    if initial.is_meta or model.log_weights.any():
+    if initial.is_meta or model.log_weights.any() or len(initial) != model.particles.shape[1]:
         return True
     return not torch.allclose(model.particles[0].to(initial), initial)
 
@@ -276,18 +350,50 @@ def with_particles(model: MeanFieldNet, particles: Tensor, log_weights: Tensor) 
 
 def standard_outputs(model: MeanFieldNet, rows: Tensor) -> Tensor:
     """From standardised inputs to standardised outputs."""
-    return model._standard(rows)
+    maps = model.standardisation
+    return model._standard(rows) + (0 if maps is None else maps.intercept)
 
 
-def trained_columns(model: MeanFieldNet) -> Names:
+def columns_of(model: MeanFieldNet) -> Columns:
     return model._columns
 
 
-def mark_written(model: MeanFieldNet, columns: Names) -> None:
+def mark_written(model: MeanFieldNet, columns: Columns) -> None:
     """An optimizer has written the particles, which it trained on these columns."""
     model._signature, model._columns = _signature(model.particles), columns
+    model._awaits_step = False
 
 
 def expect_gradients(model: MeanFieldNet, from_layers: bool) -> None:
     """Whether its optimizer knows of trainable layers before it. If not, they get a warning."""
-    model._lacks_backbone = not from_layers
+    model._lacks_backbone, model._awaits_step = not from_layers, not is_trained(model)
+
+
+def resize(model: MeanFieldNet, width: int) -> None:
+    """For another encoding. An untrained model stays so."""
+    if width != model.particles.shape[1]:
+        trained = is_trained(model)
+        model.particles.data = model.particles.new_zeros(model.num_particles, width)
+        model.particles.grad = None
+        model._initial_particle = model._initial_particle if trained else _first(model.particles)
+
+
+def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequential:
+    """The model's maps and activation around these standardised layers."""
+    activation = kind_of(model.neuron).built_in("a form in stock layers").layer()
+    return sequential(heads, activation, last, model.standardisation, model.particles)
+
+
+def enough_particles(rows: int, outputs: int) -> int:
+    """Those with solved output weights that should move, for settings that the data chose."""
+    return min(max(math.ceil(CAPACITY * math.sqrt(rows * outputs)), FEWEST_MOVING), MOST_MOVING)
+
+
+def snapshots(particles: int, rows: int, outputs: int, automatic: bool) -> int:
+    """Into how many the model's particles divide. A user's settings may need twice as many each."""
+    enough = enough_particles(rows, outputs) * (1 if automatic else 2)
+    return min(max(round(particles / enough), 1), MOST_SNAPSHOTS)
+
+
+def _first(particles: Tensor) -> Tensor:
+    return particles[0].detach().to("meta" if particles.is_meta else "cpu", copy=True)

@@ -1,4 +1,4 @@
-"""Neurons: bounded functions of one particle and one input."""
+"""Neurons: functions of one particle and one input."""
 
 from abc import ABC, abstractmethod
 from typing import Protocol
@@ -16,7 +16,7 @@ class Neuron(Protocol):
         """p, the length of a particle."""
 
     def __call__(self, particles: Tensor, inputs: Tensor, /) -> Tensor:
-        """Map particles `[M, p]` and inputs `[n, d]` to `[M, n]` or `[M, n, K]`, within ±1."""
+        """Map particles `[M, p]` and inputs `[n, d]` to `[M, n]` or `[M, n, K]`."""
 
 
 class Kind(ABC):
@@ -25,10 +25,11 @@ class Kind(ABC):
     Attributes:
         name: What a checkpoint calls it, and `code` what a model's `state_dict` does.
         closed_form: Whether it is a `BuiltIn`, which needs no autograd and no checks.
+        solved: Whether its last K parameters are free output weights. If not, it is within ±1.
     """
 
     name: str
-    code, closed_form = 0, False
+    code, closed_form, solved = 0, False, False
 
     @abstractmethod
     def num_parameters(self, in_features: int, out_features: int) -> int: ...
@@ -36,6 +37,12 @@ class Kind(ABC):
     @abstractmethod
     def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
         """Its values, at a scale of 1. Differentiable."""
+
+    def hidden(self, weights: Tensor, inputs: Tensor) -> Tensor:
+        """φ, `[M, n]`, from the parameters of a `solved` neuron but for its output weights."""
+        return self.factors(torch.nn.functional.pad(weights, (0, 1)), inputs, 1).activations[
+            :, :, 0
+        ]
 
     def built_in(self, use: str) -> "BuiltIn":
         if not isinstance(self, BuiltIn):
@@ -68,10 +75,42 @@ class Custom(Kind):
         return type(self.neuron).__name__
 
 
+class Readout(Custom):
+    """A neuron of your own, with an output weight for each output that training solves for.
+
+    Output k is `scale`·a_k·neuron(θ, x), and a particle is θ, a_1 … a_K.
+
+    Args:
+        neuron: It has `num_parameters(in_features, 1)`, and maps θ, `[M, p]`, and inputs `[n, d]`
+            to one value for each row, `[M, n]`. That may grow as fast as ‖θ‖.
+    """
+
+    solved = True
+
+    def __init__(self, neuron: Neuron) -> None:
+        super().__init__(resolve_neuron(neuron, 1))
+        self.name = f"readout({self.name})"
+
+    def num_parameters(self, in_features: int, out_features: int) -> int:
+        return self.neuron.num_parameters(in_features, 1) + out_features
+
+    def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
+        weights, outputs = particles[:, :-out_features], particles[:, -out_features:]
+        return Features(super().factors(weights, inputs, 1).activations, outputs)
+
+    def __call__(self, particles: Tensor, inputs: Tensor, /) -> Tensor:
+        outputs = particles.shape[1] - self.num_parameters(inputs.shape[1], 0)
+        return self.factors(particles, inputs, outputs).dense().squeeze(2)
+
+    def __repr__(self) -> str:
+        return f"Readout({super().__repr__()})"
+
+
 class BuiltIn(Kind):
-    """gate_k(r)·tanh(w·x + b) for output k. A particle is w, b and then r, its tail."""
+    """gate_k(r)·activation(w·x + b) for output k. A particle is w, b and then r, its tail."""
 
     closed_form = True
+    layer: type[torch.nn.Module] = torch.nn.Tanh  # The activation.
 
     @abstractmethod
     def gates(self, tails: Tensor) -> Tensor:
@@ -84,6 +123,9 @@ class BuiltIn(Kind):
     @abstractmethod
     def backward(self, features: Features, duals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The gradients of Σ_i g_i·h_i by the activations, `[M, n]`, and by the tails."""
+
+    def activate(self, sums: Tensor) -> Tensor:
+        return sums.tanh()
 
     def activate_(self, doubled: Tensor) -> Tensor:
         """The activation, from twice w·x + b, in place and outside autograd.
@@ -99,7 +141,8 @@ class BuiltIn(Kind):
 
     def factors(self, particles: Tensor, inputs: Tensor, out_features: int = 1) -> Features:
         width = inputs.shape[1]
-        activations = torch.addmm(particles[:, width, None], particles[:, :width], inputs.T).tanh()
+        activations = torch.addmm(particles[:, width, None], particles[:, :width], inputs.T)
+        activations = self.activate(activations)
         return Features(activations[:, :, None], self.gates(particles[:, width + 1 :]))
 
     def __call__(self, particles: Tensor, inputs: Tensor, /) -> Tensor:
@@ -152,7 +195,29 @@ class Gated(BuiltIn):
         return gates @ duals.T, (activations[:, :, 0] @ duals) * self.gate_slopes(gates, scale)
 
 
-NAMED: dict[str, BuiltIn] = {neuron.name: neuron for neuron in (Tanh(), Gated())}
+class ReLU(Gated):
+    """a_k·relu(w·x + b) for output k."""
+
+    name, code, solved, layer = "relu", 3, True, torch.nn.ReLU
+
+    def gates(self, tails: Tensor) -> Tensor:
+        return tails
+
+    def gate_slopes(self, gates: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.full_like(gates, scale)
+
+    def activate(self, sums: Tensor) -> Tensor:
+        return sums.relu()
+
+    def activate_(self, doubled: Tensor) -> Tensor:
+        return doubled.relu_().mul_(0.5)
+
+    def times_slopes(self, values: Tensor, activations: Tensor) -> Tensor:
+        product: Tensor = torch.ops.aten.threshold_backward(values, activations, 0)
+        return product
+
+
+NAMED: dict[str, BuiltIn] = {neuron.name: neuron for neuron in (Tanh(), Gated(), ReLU())}
 
 
 def resolve_neuron(neuron: str | Neuron | None, out_features: int) -> Neuron:

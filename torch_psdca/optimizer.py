@@ -3,8 +3,8 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +14,10 @@ from torch import Tensor, nn
 from torch_psdca.arguments import count, non_negative, positive
 from torch_psdca.checks.certificate import Certificate
 from torch_psdca.core.problem import Problem
-from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import row_indices
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
-from torch_psdca.data.standard import Standard
 from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive, predictive
 from torch_psdca.duals.base import DualUpdate
@@ -29,7 +27,7 @@ from torch_psdca.moves.base import Sampler
 from torch_psdca.moves.stochastic import SAGALD
 from torch_psdca.neurons import kind_of
 from torch_psdca.sharding.agreement import require_one_problem
-from torch_psdca.sharding.ranks import GroupRanks
+from torch_psdca.sharding.ranks import sharding
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.training import schema
@@ -40,12 +38,14 @@ from torch_psdca.training.endings import ENDINGS, Progress
 from torch_psdca.training.fit import Fit
 from torch_psdca.training.path import Walk
 from torch_psdca.training.record import FitResult, PathResult, Record
-from torch_psdca.training.regularisation import with_defaults
 from torch_psdca.training.reporting import Logbook, reporter
 from torch_psdca.training.run import Run
+from torch_psdca.training.start import draw_seeds, started
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
+
+LR_ROUNDING = 1e-6  # How far under 0 the arithmetic of a schedule may leave `lr`.
 
 
 class PSDCA(torch.optim.Optimizer):
@@ -63,23 +63,27 @@ class PSDCA(torch.optim.Optimizer):
         lambda1: λ1, the weight decay. By default the prior's deviation is 2/√in_features.
         lambda2: λ2, the weight of the entropy. By default 0.01·scale²/n, or in that ratio to λ1.
             With `scale="auto"` both are chosen from the data.
-        lr: Scales the dual step. It needs no tuning, and 0 leaves the duals alone.
+        lr: Scales the step. It needs no tuning, and 0 leaves the duals alone. A schedule may
+            lower it for `step`, but not for `fit`.
         seed: Seeds the private random stream. None draws it once from the global generator.
         sampler: None for the tuned sampler, or one from `torch_psdca.samplers`.
         dual_update: `"newton"`, or the paper's `"coordinate"`.
         resample_every: ñ, the coordinate steps in an epoch. n by default.
         particle_schedule: Maps the epoch, from 0, to the number of active particles.
         sample_weight: A weight for each row. The loss is their weighted mean.
-        memory_limit: The bytes that training may take. A larger problem runs in chunks of rows.
-            By default those start at 2 GiB, or at half of a GPU's memory.
-        process_group: Shards the particles over its ranks. Each holds all the data, and a model
-            with its share of the particles.
+        memory_limit: The bytes that training may take. A larger problem runs in blocks of rows.
+            By default half of the device's memory, or 2 GiB for bounded neurons on a CPU.
+        process_group: Its ranks train one model together.
         warm_start: Whether to start from the model's particles, weights and standardisation.
         backbone: The layers before the model, which your own optimizer trains. `data` then holds
             their inputs, and each epoch fits the model to their present outputs.
+        shard: What the ranks share. With `"particles"` each holds all the data, and a model with
+            its share of the particles. With `"rows"` each has its own rows, and the whole model.
+        draws: Trains on so many draws of a data set that augments its rows at random.
     """
 
     _tuning = Tuning()
+    _least_lr = 0.0  # Within a fit, the one that the run was built with.
 
     def __init__(
         self,
@@ -100,42 +104,35 @@ class PSDCA(torch.optim.Optimizer):
         process_group: "torch.distributed.ProcessGroup | None" = None,
         warm_start: bool = False,
         backbone: nn.Module | None = None,
+        shard: str = "particles",
+        draws: int | None = None,
     ) -> None:
         model = trainable(model, "PSDCA")
         lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
-        lr, settings = (
-            non_negative("lr", lr),
-            {"lambda1": lambda1, "lambda2": lambda2, "seed": seed},
-        )
+        lr = non_negative("lr", lr)
+        settings = {"lambda1": lambda1, "lambda2": lambda2, "seed": seed}
         self._given = {name for name, value in settings.items() if value is not None}
         limit = None if memory_limit is None else positive("memory_limit", memory_limit)
-        own = model.num_particles
-        ranks = Ranks(own) if process_group is None else GroupRanks(process_group, own)
+        neuron = kind_of(model.neuron)
+        ranks = sharding(neuron, model.num_particles, process_group, shard)
         ranks.require_same({"lambda1": lambda1, "lambda2": lambda2, "warm_start": bool(warm_start)})
         budget = Budget(model, ranks.total, limit, table=isinstance(sampler, SAGALD))
-        solver = build_solver(
-            kind_of(model.neuron),
-            ranks,
-            seed,
-            self._tuning,
-            sampler,
-            dual_update,
-            resample_every,
-            particle_schedule,
-        )
+        options = sampler, dual_update, resample_every, particle_schedule
+        solver = build_solver(neuron, ranks, seed, self._tuning, *options)
         with plain_mode(model):
-            source = Source.read(budget, data, loss, sample_weight, backbone)
-            rows, kept = source.rows(), Standard.of(model) if warm_start else None
-            standard, lambda1, lambda2 = ranks.on_first(
-                partial(with_defaults, model, rows, lambda1, lambda2, kept, backbone is not None)
+            seeds = draw_seeds(neuron, draws, seed, ranks.rank)
+            with ranks.reading() as summed:
+                source = Source.read(budget, data, loss, sample_weight, backbone, seeds, summed)
+            self._run, lambda1, lambda2 = started(
+                budget, source, solver, lambda1, lambda2, bool(warm_start)
             )
-            self._run = Run(budget, source, rows, standard, solver, bool(warm_start))
             if process_group is not None:
                 require_one_problem(self._run)
         expect_gradients(model, from_layers=backbone is not None)
-        self._logbook = Logbook()
+        self._logbook, self._first_lr = Logbook(), lr
         super().__init__([model.particles], {"lambda1": lambda1, "lambda2": lambda2, "lr": lr})
+        self.defaults["momentum"] = 0.0  # It has no effect. OneCycleLR and CyclicLR ask for one.
         self.state[model.particles] = {schema.KEY: ()}  # Tools take a step to fill an empty one.
 
     @property
@@ -167,7 +164,9 @@ class PSDCA(torch.optim.Optimizer):
                 value = closure()
         run.writer.require_own_weights()
         batches = run.source.batches
-        self._require_same(indices=rows, batches=batches)
+        # Ranks with rows of their own may differ in the length of a pass.
+        if not (run.ranks.share_rows and run.idle_steps):
+            self._require_same(indices=rows, batches=None if run.ranks.share_rows else batches)
         if rows is None and run.idle_steps:
             run.idle_steps -= 1
             return value
@@ -240,7 +239,7 @@ class PSDCA(torch.optim.Optimizer):
                 ENDINGS[iterate],
                 held_out,
             )
-            with reporter(run, progress, writer, self._logbook) as report:
+            with self._unscheduled(), reporter(run, progress, writer, self._logbook) as report:
                 result, warning = fit.train(done, report, file)
         if warning:
             warnings.warn(warning, stacklevel=2)
@@ -267,7 +266,7 @@ class PSDCA(torch.optim.Optimizer):
         """
         run = self._run
         self._require_same(factors=None if factors is None else (factors := list(factors)))
-        with plain_mode(run.model):
+        with plain_mode(run.model), self._unscheduled():
             source, problem = run.source.other(validation, validation_weight), self._prepared()
             walk = Walk(run, problem, self._lr(), source.held_out(run.standard), factors)
             with reporter(run, progress) as report:
@@ -289,14 +288,17 @@ class PSDCA(torch.optim.Optimizer):
             run, settings = self._present(), self._settings()
             return certificate(run, run.problem(*settings[:2]))
 
-    def predictive(self, validation: loaders.Data) -> Predictive:
-        """A module from inputs to `(mean, std)`, for real targets. `std` includes the noise.
+    def predictive(self, validation: loaders.Data | None = None) -> Predictive:
+        """A module from inputs to `(mean, std)`, or for labels to `(probabilities, std)`.
+
+        The `std` of a real target includes the noise, which may depend on the input.
 
         Args:
-            validation: Held-out rows, in any form that `data` takes, to calibrate the deviation on.
+            validation: Held-out rows, in any form that `data` takes, to calibrate the noise on.
+                By default each training row's residual is taken as if it had been left out.
         """
         with plain_mode(self._run.model):
-            return predictive(self._trained("predictive"), self._settings()[1], validation)
+            return predictive(self._trained("predictive"), self._settings()[:2], validation)
 
     def compress(self, width: int) -> nn.Sequential:
         """Stock layers with only `width` hidden units, fitted to the model on the training rows."""
@@ -333,12 +335,12 @@ class PSDCA(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_run", "_given", "_logbook")}
+        own = {name: getattr(self, name) for name in ("_run", "_given", "_logbook", "_first_lr")}
         return super().__getstate__() | own
 
     def _store(self, state_dict: dict[str, Any]) -> None:
         with plain_mode(self._run.model):
-            schema.wrap(state_dict, schema.store(self._run))
+            schema.wrap(state_dict, schema.store(self._run) | {"first_lr": self._first_lr})
         for group in state_dict["param_groups"]:
             # NumPy scalars, which a scheduler or a grid of λ leaves here, would not load.
             group.update({k: v.item() for k, v in group.items() if hasattr(v, "item")})
@@ -350,17 +352,28 @@ class PSDCA(torch.optim.Optimizer):
             with schema.whole():
                 schema.check(run, state_dict)
                 (group,) = state_dict["param_groups"]
-                lambda1, lambda2, _ = _checked(group).values()
-                schema.restore(run, schema.unwrap(state_dict))
+                lambda1, lambda2, lr = (float(group[name]) for name in ("lambda1", "lambda2", "lr"))
+                schema.restore(run, saved := schema.unwrap(state_dict))
+            self._first_lr = saved.get("first_lr", group.get("initial_lr", lr))
             run.idle_steps = min(run.idle_steps, run.source.batches - 1)
-            self._logbook, run.assumptions.restored = Logbook(resumed=run.state.epoch > 0), True
+            self._logbook = Logbook(resumed=run.state.epoch > 0)
             if run.ranks.size > 1 and run.state.active:  # No rank has its model's state.
-                run.commit(run.problem(lambda1, lambda2), run.state, run.idle_steps)
+                problem = run.problem(lambda1, lambda2)
+                run.commit(problem, run.state, run.idle_steps)
         return {"state": {group["params"][0]: {schema.KEY: ()}}, "param_groups": [group]}
 
     def _settings(self) -> tuple[float, float, float]:
         lambda1, lambda2, lr = _checked(self.param_groups[0]).values()
-        return lambda1, lambda2, lr
+        return lambda1, lambda2, max(lr, self._least_lr)
+
+    @contextmanager
+    def _unscheduled(self) -> Iterator[None]:
+        """A fit goes to the optimum, which an `lr` that a schedule has used up would not reach."""
+        self._least_lr = self._first_lr
+        try:
+            yield
+        finally:
+            self._least_lr = 0.0
 
     def _problem(self) -> Problem:
         return self._run.problem(*self._settings()[:2])
@@ -385,7 +398,7 @@ class PSDCA(torch.optim.Optimizer):
         self._run.ranks.require_same(_checked(self.param_groups[0]) | values)
 
     def _lr(self) -> float:
-        return float(self.param_groups[0]["lr"])
+        return self._settings()[2]
 
     def _record(self) -> Record:
         with plain_mode(self._run.model):
@@ -399,8 +412,9 @@ def with_tuning(tuning: Tuning) -> type[PSDCA]:
 
 
 def _checked(group: dict[str, Any]) -> dict[str, float]:
+    rounded = isinstance(lr := group["lr"], (float, Tensor)) and -LR_ROUNDING < lr < 0
     return {
         "lambda1": positive("lambda1", group["lambda1"]),
         "lambda2": positive("lambda2", group["lambda2"]),
-        "lr": non_negative("lr", group["lr"]),
+        "lr": 0.0 if rounded else non_negative("lr", lr),
     }

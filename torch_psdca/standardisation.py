@@ -1,23 +1,43 @@
 """The maps between a user's units and the standardised problem's, for `scale="auto"`."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from torch_psdca.encoding import Encoding
 
 
 class Standardisation(nn.Module):
     """It changes nothing until an optimizer has filled it.
 
     Attributes:
+        encoding: Gives the d inputs from a table's cells, or is None if they are the inputs.
         input_centre: `[2, d]`, to be summed. Two parts hold an offset too large for one float32.
+        input_bound: `[d]`. An outlier counts as this far from the centre.
         input_factor: `[d]`. It is 0 for a column that never varied.
-        deviation: The prior's deviation that the model's bound suits, or 0 before it is filled.
+        input_spread: `[d]`, that of the standardised inputs.
+        intercept: `[K]`, of the standardised outputs. Only solved output weights have one.
+        target_bound: `[K]`. An outlier among the standardised targets counts as this large.
+        output_weight: `[K]`, a factor on each output's loss.
+        deviation: The prior's deviation that the model's scale suits, or 0 before it is filled.
+        easing: The factor on the evidence's ridge that held-out rows chose.
     """
 
+    encoding: Encoding | None
     input_centre: Tensor
+    input_bound: Tensor
     input_factor: Tensor
+    input_spread: Tensor
+    intercept: Tensor
     output_centre: Tensor
     output_spread: Tensor
+    target_bound: Tensor
+    output_weight: Tensor
     deviation: Tensor
+    easing: Tensor
 
     def __init__(self, in_features: int, out_features: int, like: Tensor) -> None:
         super().__init__()
@@ -26,18 +46,47 @@ class Standardisation(nn.Module):
         self.register_buffer("output_centre", like.new_zeros(out_features))
         self.register_buffer("output_spread", like.new_ones(out_features))
         self.register_buffer("deviation", like.new_zeros(()))
+        self._complete()
 
-    def set_inputs(self, centre: Tensor, factor: Tensor) -> None:
-        coarse = centre.float().double()
-        self.input_centre.copy_(torch.stack([coarse, centre - coarse]))
-        self.input_factor.copy_(factor)
+    @staticmethod
+    def of(state: Mapping[str, Tensor]) -> "Standardisation":
+        """From a `state_dict` of any release."""
+        like = state["input_factor"]
+        maps = Standardisation(len(like), len(state["output_centre"]), like)
+        encoding = {k.removeprefix("encoding."): v for k, v in state.items() if "." in k}
+        maps.encoding = Encoding(**encoding) if encoding else None
+        maps.load_state_dict(maps.state_dict() | dict(state))
+        return maps
 
     def inputs(self, rows: Tensor) -> Tensor:
         rows = rows.to(exact_dtype(rows.dtype, self.input_factor.dtype))
-        return (rows - self.input_centre[0] - self.input_centre[1]) * self.input_factor
+        rows = rows if self.encoding is None else self.encoding(rows)
+        offsets = rows - self.input_centre[0] - self.input_centre[1]
+        return offsets.clamp(-self.input_bound, self.input_bound) * self.input_factor
 
     def outputs(self, standard: Tensor) -> Tensor:
         return self.output_centre + self.output_spread * standard
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "easing" not in self._buffers:
+            self._complete()
+
+    def _complete(self) -> None:
+        """With what format 3 lacked."""
+        inputs, outputs = torch.ones_like(self.input_factor), torch.ones_like(self.output_centre)
+        self.register_buffer("input_bound", math.inf * inputs)
+        self.register_buffer("input_spread", 2 / math.sqrt(max(len(inputs), 1)) * inputs)
+        self.register_buffer("intercept", 0 * outputs)
+        self.register_buffer("target_bound", math.inf * outputs)
+        self.register_buffer("output_weight", outputs)
+        self.register_buffer("easing", outputs.new_ones(()))
+        self.register_module("encoding", None)
+
+
+def two_parts(centre: Tensor) -> Tensor:
+    coarse = centre.float().double()
+    return torch.stack([coarse, centre - coarse])
 
 
 def exact_dtype(given: torch.dtype, least: torch.dtype) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Turns arrays, frames and lists into tensors, or says why one is not a table of numbers."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,26 @@ def column_names(values: Any) -> Names:
 
 def require_same_columns(found: Names, trained: Names, name: str) -> None:
     if found and trained and found != trained:
+        missing = [column for column in trained if column not in found]
         raise ValueError(
-            f"{name} has the columns {list(found)}, but training had {list(trained)}. Give the "
-            "same columns in the same order"
+            f"{name} has the columns {list(found)}, but training had {list(trained)}. "
+            + (f"It lacks {missing}" if missing else "Give the same columns in the same order")
         )
+
+
+def warn_if_misaligned(**arguments: Any) -> None:
+    """pandas would match rows by their labels, and we match them by their place."""
+    indexed = [
+        (name, values.index) for name, values in arguments.items() if hasattr(values, "iloc")
+    ]
+    for name, index in indexed[1:]:
+        first, labels = indexed[0]
+        if not labels.equals(index) and set(labels) == set(index):
+            warnings.warn(
+                f"{first} and {name} have the same index in different orders, and rows are matched "
+                f"by their place. To match them by label, pass {name}.loc[{first}.index]",
+                stacklevel=4,
+            )
 
 
 def _numbers(values: Any) -> Any:
@@ -63,5 +80,8 @@ def _bad_column(values: Any) -> str | None:
         try:
             torch.from_numpy(_numbers(values[column]))
         except (TypeError, ValueError):
-            return f"the column {column!r} holds text, dates or missing values. Encode or fill it"
+            return (
+                f"the column {column!r} holds text, dates or missing values. Encode or fill "
+                "it, or build the model with MeanFieldNet.for_data"
+            )
     return None

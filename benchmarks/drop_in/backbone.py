@@ -36,7 +36,7 @@ def train(
     start, backbone, criterion = time.perf_counter(), layers(), split.criterion
     loader = DataLoader(TensorDataset(split.x, split.y), batch, shuffle=True)
     if ours:
-        head = MeanFieldNet(WIDTH, split.outputs, scale="auto")
+        head = MeanFieldNet(WIDTH, split.outputs, neuron="relu", scale="auto")
         own = PSDCA(head, loader, loss=criterion, seed=seed, backbone=backbone)
         optimizers = [torch.optim.Adam(backbone.parameters()), own]
     else:
@@ -54,7 +54,7 @@ def train(
 
 
 def cases(folder: Path | None) -> Iterator[tuple[str, list[tuple[Split, float]], tuple]]:
-    parts = [split.standardised() for split in splits(folder, "concrete", 6)]
+    parts = [split.standardised() for split in splits(folder, "concrete", 3)]
     yield "concrete", parts, (dense, 32, 100)
     train, test = (datasets.mnist(folder, train) for train in (True, False))
     x, x_test = train.data[:IMAGES, None] / 255, test.data[:, None] / 255
@@ -64,7 +64,7 @@ def cases(folder: Path | None) -> Iterator[tuple[str, list[tuple[Split, float]],
 
 def rows(folder: Path | None) -> Iterator[list[object]]:
     for name, parts, settings in cases(folder):
-        for head, ours in (("Mean-field", True), ("Linear", False)):
+        for head, ours in (("ReLU", True), ("Linear", False)):
             runs = [train(split, *settings, ours, seed) for seed, (split, _) in enumerate(parts)]
             errors = [unit * error for (_, unit), (error, _) in zip(parts, runs, strict=True)]
             seconds = sum(seconds for _, seconds in runs) / len(runs)

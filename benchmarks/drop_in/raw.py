@@ -13,9 +13,9 @@ from benchmarks import command
 from benchmarks.drop_in.splits import Split, splits
 from torch_psdca import PSDCA, MeanFieldNet
 
-HEADER = ["Data", "`fit`", "A loop of 40 epochs", "Tuned MLP", "Converged", "Seconds for `fit`"]
+HEADER = ["Data", "ReLU", "Bounded", "Tuned MLP", "Converged", "Seconds, ReLU and bounded"]
 SETS = ("diabetes", "breast_cancer", "wine", "concrete", "energy", "yacht")
-SPLITS, LOOP_EPOCHS = 6, 40
+SPLITS = 6
 HIDDEN, BATCH, MOST_STEPS, SCORED_EVERY = 100, 64, 4000, 100
 GRID = list(product((1e-2, 2e-3), (0, 1e-3, 3e-2)))  # Adam's step, and its weight decay.
 
@@ -45,22 +45,18 @@ def tuned_mlp(parts: list[Split]) -> list[float]:
     return best.tolist()
 
 
-def swapped(split: Split, seed: int) -> tuple[float, float, bool, float]:
-    def start() -> tuple[MeanFieldNet, PSDCA]:
-        model = MeanFieldNet(split.x.shape[1], split.outputs, scale="auto")
-        return model, PSDCA(model, split[:2], loss=split.criterion, seed=seed)
-
-    began, (model, optimizer) = time.perf_counter(), start()
-    converged = optimizer.fit(progress=False).converged
-    seconds, (looped, optimizer) = time.perf_counter() - began, start()
-    for _ in range(LOOP_EPOCHS):
-        optimizer.step()
-    return split.error(model), split.error(looped), converged, seconds
+def swapped(neuron: str | None, split: Split, seed: int) -> tuple[float, bool, float]:
+    start = time.perf_counter()
+    model = MeanFieldNet(split.x.shape[1], split.outputs, neuron=neuron, scale="auto")
+    result = PSDCA(model, split[:2], loss=split.criterion, seed=seed).fit(progress=False)
+    return split.error(model), result.converged, time.perf_counter() - start
 
 
 def rows(folder: Path | None) -> Iterator[list[object]]:
     for name in SETS:
         parts = list(splits(folder, name, SPLITS))
-        fit, loop, converged, seconds = zip(*map(swapped, parts, range(SPLITS)), strict=True)
-        errors = map(command.mean_and_error, (fit, loop, tuned_mlp(parts)))
-        yield [name, *errors, f"{sum(converged)} of {SPLITS}", f"{sum(seconds) / SPLITS:.1f}"]
+        runs = [[swapped(n, part, seed) for seed, part in enumerate(parts)] for n in ("relu", None)]
+        errors, converged, seconds = torch.tensor(runs).movedim(2, 0)
+        cells = map(command.mean_and_error, (*errors.tolist(), tuned_mlp(parts)))
+        times = " and ".join(f"{mean:.1f}" for mean in seconds.mean(1))
+        yield [name, *cells, f"{converged.sum():.0f} of {2 * SPLITS}", times]

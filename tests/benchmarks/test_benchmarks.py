@@ -7,10 +7,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from benchmarks import ablation, calibration, large_problems, race, references, speed, tabular
+from benchmarks.exact_relu import EXACT
 from benchmarks.langevin import curves, tasks
 from benchmarks.large_problems import Large
 from tests.support import WAVE, seeded
@@ -152,7 +154,14 @@ def test_the_ica_likelihood_is_its_formula():
 
 
 def test_a_tabular_score_is_from_rows_that_the_fit_never_saw():
-    x = np.linspace(0, 1, 40)[:, None]
-    y, test = x[:, 0].copy(), np.arange(2, 40, 5)
+    x = pd.DataFrame({"a": np.linspace(0, 1, 40)})
+    y, (train, test) = x["a"].to_numpy(copy=True), tabular.split(40, 0)
     y[test] += 100
-    assert tabular.score("Gaussian process", x, y, test, 0)[0] == pytest.approx(100, abs=0.1)
+    assert tabular.score(tabular.OURS, x, y, (train, test), 0)[0] == pytest.approx(100, abs=0.1)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_exact_relu_optimum_has_duals_that_match_its_predictions(name):
+    problem, f = EXACT[name], EXACT[name].predictions
+    slopes = f - problem.y if problem.loss == "squared" else -problem.y * (-problem.y * f).sigmoid()
+    torch.testing.assert_close(problem.duals.float(), slopes, atol=1e-4, rtol=0)

@@ -7,19 +7,19 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.support import WAVE, assert_same_bits, rms, seeded, sine
+from tests.support import WAVE, assert_same_bits, automatic, both_neurons, rms, seeded, sine
 from torch_psdca import PSDCA, MeanFieldNet
 
 X, Y = sine(96)
 
 
 class Training:
-    def __init__(self, scale="auto", seed=0, **options):
+    def __init__(self, scale="auto", seed=0, neuron=None, width=4, **options):
         torch.manual_seed(seed)
         self.backbone = nn.Sequential(
-            nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 4)
+            nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, width)
         )
-        self.head = MeanFieldNet(4, num_particles=200, scale=scale)
+        self.head = MeanFieldNet(width, num_particles=200, neuron=neuron, scale=scale)
         self.loader = DataLoader(TensorDataset(X, Y[:, None]), 32)
         self.adam = torch.optim.Adam(self.backbone.parameters(), 1e-2)
         options = {"loss": "squared", "seed": 0, "backbone": self.backbone} | options
@@ -38,13 +38,12 @@ class Training:
         return self.head(copy.deepcopy(self.backbone).eval()(x))[:, 0]
 
 
-@pytest.mark.parametrize("scale", ["auto", 6.0])
-def test_training_the_backbone_beats_leaving_it_frozen(scale):
+@pytest.mark.parametrize("head", [{}, {"scale": 6.0}, {"neuron": "relu"}], ids=str)
+def test_training_the_backbone_beats_leaving_it_frozen(head):
     x, y = sine(300, seed=1)
-    frozen, trained = Training(scale), Training(scale).train(120)
+    frozen, trained = Training(width=2, **head), Training(width=2, **head).train(120)
     assert all(run.psdca.fit(progress=False).converged for run in (frozen, trained))
-    # The frozen head is fitted to its optimum too, and four random features lose little of x.
-    assert rms(trained.predict(x) - y) < 0.8 * rms(frozen.predict(x) - y)
+    assert rms(trained.predict(x) - y) < 0.6 * rms(frozen.predict(x) - y)
 
 
 def test_the_head_ends_at_the_optimum_for_the_present_features():
@@ -114,3 +113,26 @@ def test_a_backbone_that_does_not_fit_is_named(backbone, message):
     head = MeanFieldNet(4)
     with pytest.raises(ValueError, match=message):
         PSDCA(head, (X, Y), loss="squared", backbone=backbone(head))
+
+
+def test_a_change_to_one_embedding_row_is_seen():
+    tokens, backbone = torch.arange(600) // 2, nn.Embedding(300, 3)
+    head, y = MeanFieldNet(3, num_particles=100, neuron="relu", scale=5.0), tokens.float().sin()
+    optimizer = PSDCA(head, (tokens, y), loss="squared", seed=0, backbone=backbone)
+    optimizer.step()
+    backbone.weight.detach()[157] += 3
+    optimizer.step()
+    assert rms(optimizer.duals - (head(backbone(tokens))[:, 0] - y)) < 1e-3
+
+
+@both_neurons
+def test_outputs_that_differ_in_their_last_bit_are_no_change(neuron):
+    class Jitter(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * (1 + 1e-7 * (self.calls % 3))
+
+    _, optimizer = automatic((X, Y), neuron=neuron, backbone=Jitter(3, 3))
+    assert optimizer.fit(max_epochs=150, progress=False).converged

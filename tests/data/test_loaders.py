@@ -83,7 +83,7 @@ def test_augmentation_gets_a_warning_and_the_global_generators_are_kept():
 
     model, _ = build()
     before = states()
-    with pytest.warns(UserWarning, match="remove random augmentation"):
+    with pytest.warns(UserWarning, match="augmentation, pass draws"):
         build(DataLoader(Rows(augmented), 5, shuffle=True), model=model)
     assert states() == before
 

@@ -42,7 +42,9 @@ def test_outputs_in_different_units_are_each_fitted():
     def targets(x):
         return torch.stack([1e4 + 500 * x[:, 0].tanh(), 1e-3 * x[:, 1], 7 + 0 * x[:, 2]], 1)
 
-    errors = fitted((X, targets(X)), 3)[0](X_TEST) - targets(X_TEST)
+    model, optimizer = automatic((X, targets(X)), 3)
+    stepped(model, optimizer, 30)
+    errors = model(X_TEST) - targets(X_TEST)
     assert (errors.square().mean(0).sqrt() <= 0.15 * targets(X_TEST).std(0)).all()
 
 

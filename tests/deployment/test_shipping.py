@@ -10,8 +10,8 @@ from torch_psdca import MeanFieldNet
 
 
 def trained(x, outputs=1, scale="auto", **options):
-    model = MeanFieldNet(3, outputs, num_particles=60, scale=scale, **options)
-    y = Y[:, None].expand(-1, outputs)
+    model = MeanFieldNet(x.shape[1], outputs, num_particles=60, scale=scale, **options)
+    y = Y[: len(x), None].expand(-1, outputs)
     _, optimizer = build((x, 40 * y + 7 if scale == "auto" else y), model=model)
     stepped(model, optimizer)
     return model, optimizer
@@ -20,6 +20,7 @@ def trained(x, outputs=1, scale="auto", **options):
 @pytest.mark.parametrize(
     ("offset", "outputs", "scale"), [(0, 1, 3.0), (0, 2, 3.0), (4, 1, "auto"), (1e5, 2, "auto")]
 )
+@pytest.mark.filterwarnings("ignore:column 0 .* so large an offset")
 def test_stock_layers_give_the_same_outputs(offset, outputs, scale):
     model, _ = trained(X + offset, outputs, scale)
     before, layers = torch.get_rng_state(), model.to_sequential()
@@ -27,6 +28,21 @@ def test_stock_layers_give_the_same_outputs(offset, outputs, scale):
     assert all(type(layer).__module__.startswith("torch.nn") for layer in layers.modules())
     x = (X_TEST + offset)[:, None]
     torch.testing.assert_close(layers(x), model(x), atol=1e-5 * rms(model(x)), rtol=1e-5)
+
+
+def test_timestamps_get_a_warning_and_are_exact_in_float64():
+    x = X.double() + torch.tensor([0, 1.7e9, 0])
+    model, _ = trained(x)
+    with pytest.warns(UserWarning, match=r"column 1 .*\.double\(\)"):
+        layers = model.to_sequential().double()
+    torch.testing.assert_close(layers(x).float(), model(x), atol=1e-3, rtol=0)
+
+
+def test_many_offset_columns_give_layers_of_the_models_size():
+    model, _ = trained(100 + X[:30].repeat(1, 400)[:, :1000])
+    assert (
+        sum(p.numel() for p in model.to_sequential().parameters()) < 1.2 * model.particles.numel()
+    )
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["whole", "compressed"])

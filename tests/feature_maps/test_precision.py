@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from benchmarks.exact_relu import EXACT
 from benchmarks.small_problems import SMALL
 from tests.support import assert_same_bits, build, sample, seeded, stepped, tuned
 from torch_psdca.core.potential import Potential
@@ -66,3 +67,33 @@ def test_the_users_matmul_precision_reaches_nothing_and_is_kept():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+def test_both_of_pytorchs_interfaces_stay_readable_and_an_inherited_setting_stays_so(inherited):
+    matmul = torch.backends.cuda.matmul
+    matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+    try:
+        setattr(
+            *(torch.backends, "fp32_precision", "tf32")
+            if inherited
+            else (matmul, "allow_tf32", True)
+        )
+        with precision.full_precision():
+            assert not matmul.allow_tf32
+            assert not matmul.allow_bf16_reduced_precision_reduction
+        assert matmul.fp32_precision == "tf32"
+        assert matmul.allow_bf16_reduced_precision_reduction
+        torch.backends.fp32_precision = "ieee"
+        assert matmul.fp32_precision == ("ieee" if inherited else "tf32")
+    finally:
+        torch.backends.fp32_precision = "none"
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.usefixtures("_bfloat16")
+def test_solved_output_weights_reach_their_optimum_with_coarse_forces():
+    model, optimizer = EXACT["wave"].start(400)
+    assert optimizer.fit(progress=False).converged
+    assert optimizer._problem().feature_map.bfloat16
+    assert EXACT["wave"].error(model) < 0.03

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from tests.support import make_problem, seeded
 from torch_psdca import MeanFieldNet
+from torch_psdca.blocks import Blocks
 from torch_psdca.checks.monitor import fenchel_gap
 from torch_psdca.data.training_set import training_set
 from torch_psdca.losses import resolve_loss
@@ -56,7 +57,9 @@ every_loss = pytest.mark.parametrize("name", CASES)
 
 def prepared(choice, y, weights=None):
     model = MeanFieldNet(1, OUTPUTS, num_particles=1, dtype=torch.float64)
-    return training_set(torch.zeros(len(y), 1), y, model, choice, weights).loss
+    return training_set(
+        Blocks.held([y]), y.double().reshape(len(y), -1), model, choice, weights
+    ).loss
 
 
 @every_loss

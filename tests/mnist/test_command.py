@@ -158,3 +158,27 @@ def test_two_ranks_on_one_gpu_take_the_cpu_or_are_refused(monkeypatch):
     assert args.device == "cpu"
     with pytest.raises(ValueError, match="2 processes need a GPU each"), launch.joined("cuda"):
         pass
+
+
+@pytest.mark.filterwarnings("ignore:fit did not converge")
+@pytest.mark.parametrize(
+    ("flags", "least"),
+    [
+        (["--neuron", "relu"], 93),
+        (["--neuron", "relu", "--digits", "all", "--loss", "logistic"], 70),
+        (["--digits", "all", "--lambda2", "0.02"], 30),
+    ],
+    ids=["relu", "all digits", "all digits, gated"],
+)
+def test_other_neurons_and_all_digits(flags, least, capsys):
+    main([*SMALL, "--train-size", "150", "--particles", "64", "--max-epochs", "6", *flags])
+    assert float(re.search(r"Test accuracy +([\d.]+)%", capsys.readouterr().out)[1]) > least
+
+
+@pytest.mark.parametrize(
+    "flags", [["--digits", "all", "2"], ["--digits", "2"], ["--neuron=relu", "--algorithm=paper"]]
+)
+def test_flags_that_do_not_go_together_are_named(flags, capsys):
+    with pytest.raises(SystemExit):
+        main(flags)
+    assert re.search("error: --(digits|algorithm)", capsys.readouterr().err)

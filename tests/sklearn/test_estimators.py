@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.sparse import csr_array
+from sklearn.base import clone
 from sklearn.datasets import load_wine, make_friedman1
 from sklearn.ensemble import VotingClassifier
 from sklearn.exceptions import ConvergenceWarning
@@ -13,24 +15,30 @@ from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from tests.data.test_frames import table
 from tests.support import sine
+from torch_psdca.selection import settings as selection
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 QUICK = {"num_particles": 100, "lambda2": 0.1, "max_epochs": 2}
-EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": (
-        "A weighted fit and one on repeated rows agree to Monte Carlo error, not to 1e-7."
-    )
-}
+EXPECTED_FAILURES = dict.fromkeys(
+    (f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")),
+    "A weighted fit and one on repeated rows agree to Monte Carlo error, not to 1e-7.",
+)
 
 
 @parametrize_with_checks(
-    [MeanFieldRegressor(**QUICK), MeanFieldClassifier(**QUICK)],
+    [
+        kind(**settings)
+        for kind in (MeanFieldRegressor, MeanFieldClassifier)
+        for settings in (QUICK, {"num_particles": 32, "max_epochs": 1})
+    ],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
 )
-def test_scikit_learns_checks(estimator, check):
+def test_scikit_learns_checks(estimator, check, monkeypatch):
+    monkeypatch.setattr(selection, "FEWEST_ROWS", 10**6)  # Its searches would be most of the time.
     check(estimator)
 
 
@@ -43,11 +51,8 @@ def test_raw_columns_in_a_frame_give_a_good_model_that_pickles():
     linear = LinearRegression().fit(x[:200], y[:200]).score(x[200:], y[200:])
     assert 1 - model.score(frame[200:], y[200:]) < (1 - linear) / 4
     assert (pickle.loads(pickle.dumps(model)).predict(frame) == model.predict(frame)).all()
-    chosen = {name: getattr(model, name + "_") for name in ("scale", "lambda1", "lambda2")}
-    again = MeanFieldRegressor(num_particles=300, random_state=0, **chosen).fit(
-        frame[:200], y[:200]
-    )
-    assert (again.predict(frame) == model.predict(frame)).all()
+    assert model.feature_importances_.argmax() == 3
+    assert model.feature_importances_[5] < 1e-6
     with pytest.raises(ValueError, match="feature names"):
         model.predict(frame[list("fedcba")])
 
@@ -76,14 +81,16 @@ def test_running_out_of_epochs_gives_scikit_learns_warning():
 
 
 def test_error_bars_cover_new_rows_and_pickle():
-    x, y = make_friedman1(3600, 5, noise=1.0, random_state=0)
-    model = MeanFieldRegressor(num_particles=300, random_state=0).fit(x[:600], y[:600])
-    mean, std = pickle.loads(pickle.dumps(model)).predict(x[600:], return_std=True)
-    assert (mean == model.predict(x[600:])).all()
-    covered = np.mean(abs(mean - y[600:]) < 1.645 * std)
-    assert covered == pytest.approx(0.9, abs=3 * (0.09 / 120 + 0.09 / 3000) ** 0.5)
-    with pytest.raises(ValueError, match="held out at least 20"):
-        model.fit(x[:50], y[:50]).predict(x, return_std=True)
+    covered = []
+    for seed in range(3):
+        x, y = make_friedman1(1600, 5, noise=1.0, random_state=seed)
+        model = MeanFieldRegressor(num_particles=300, random_state=0).fit(x[:600], y[:600])
+        mean, std = pickle.loads(pickle.dumps(model)).predict(x[600:], return_std=True)
+        assert (mean == model.predict(x[600:])).all()
+        covered.append(abs(mean - y[600:]) < 1.645 * std)
+    assert np.mean(covered) == pytest.approx(0.9, abs=3 * (0.09 / 120 + 0.09 / 3000) ** 0.5)
+    with pytest.raises(ValueError, match="at least 10 rows"):
+        model.fit(x[:9], y[:9]).predict(x, return_std=True)
 
 
 def test_an_outlier_does_not_set_the_scale_of_the_huber_loss():
@@ -131,7 +138,49 @@ def test_the_callers_mode_changes_nothing(mode):
         np.testing.assert_array_equal(model.fit(x, y).predict(x, return_std=True), expected)
 
 
-def test_masked_values_are_named():
-    x = np.ma.masked_equal(np.arange(12.0).reshape(6, 2), 7)
+def test_masked_values_are_missing_or_for_the_bounded_model_named():
+    x, y = np.ma.masked_equal(np.arange(12.0).reshape(6, 2), 7), np.arange(6)
+    masked, missing = (MeanFieldRegressor(random_state=0).fit(v, y) for v in (x, x.filled(np.nan)))
+    assert (masked.predict(x) == missing.predict(x)).all()
     with pytest.raises(ValueError, match="masked value in row 3"):
-        MeanFieldRegressor().fit(x, np.arange(6))
+        MeanFieldRegressor(**QUICK).fit(x, y)
+
+
+def test_the_settings_of_a_bounded_fit_give_it_again():
+    x, y = (values.numpy() for values in sine())
+    first = MeanFieldRegressor(num_particles=200, scale=5.0, random_state=0).fit(x, y)
+    again = clone(first).set_params(lambda1=first.lambda1_, lambda2=first.lambda2_).fit(x, y)
+    assert repr(first.model_.neuron) == "'tanh'"
+    assert (again.predict(x) == first.predict(x)).all()
+
+
+def test_text_dates_and_missing_values_need_no_pipeline():
+    (x, y), (new, truth) = table(400, 0), table(300, 1)
+    model = MeanFieldClassifier(num_particles=256, random_state=0).fit(x, y > 2.5)
+    assert model.score(new, truth > 2.5) > 0.85
+
+
+def test_sparse_rows_give_what_dense_ones_do():
+    x, y = (values.numpy() for values in sine())
+    x, model = x * (x > 0), MeanFieldRegressor(num_particles=100, random_state=0)
+    dense = model.fit(x, y).predict(x)
+    np.testing.assert_allclose(model.fit(csr_array(x), y).predict(csr_array(x)), dense)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lambda2": 0.01}], ids=["relu", "bounded"])
+def test_a_warm_start_is_near_after_one_epoch(settings):
+    x, y = (values.numpy() for values in sine(220))
+    model = MeanFieldRegressor(num_particles=300, random_state=0, warm_start=True, **settings)
+    before = model.fit(x[:200], y[:200]).model_.particles[:, :-2].square().mean()
+    assert model.set_params(max_epochs=1).fit(x, y).score(x, y) > 0.98
+    assert model.model_.particles[:, :-2].square().mean() == pytest.approx(float(before), rel=0.3)
+    with pytest.raises(ValueError, match="warm_start needs"):
+        model.fit(x, np.c_[y, y])
+
+
+@pytest.mark.parametrize("shuffled", ["y", "sample_weight"])
+def test_an_index_in_another_order_gets_a_warning(shuffled):
+    x, y = (values.numpy() for values in sine())
+    rows = {"y": pd.Series(y), "sample_weight": pd.Series(1 + y**2)}
+    with pytest.warns(UserWarning, match=f"X and {shuffled} have the same index"):
+        MeanFieldRegressor(**QUICK).fit(pd.DataFrame(x), **rows | {shuffled: rows[shuffled][::-1]})

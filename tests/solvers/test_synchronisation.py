@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks import large_problems
 from tests.support import WAVE, build, fit_briefly, sample, seeded, tuned
+from torch_psdca import MeanFieldNet
 from torch_psdca.core.potential import Potential
 from torch_psdca.moves.momentum import Momentum
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
@@ -89,3 +90,10 @@ def test_so_does_an_epoch_of_coordinate_updates(loss):
     _, optimizer = build((x, y.sign()), loss=loss, sampler=ULA(0.01, 2), dual_update="coordinate")
     waits, _ = by_epoch(optimizer, 6)
     assert waits[1:].max() <= 3
+
+
+@pytest.mark.parametrize("loss", ["squared", "cross_entropy"])
+def test_and_one_of_solved_output_weights(loss):
+    x, model = sample(200)[0], MeanFieldNet(3, 3, num_particles=100, neuron="relu", scale=5.0)
+    waits, _ = by_epoch(build((x, x.softmax(1)), model=model, loss=loss)[1], 8)
+    assert 1 <= waits[1:].max() <= 3

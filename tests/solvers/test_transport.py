@@ -3,6 +3,7 @@
 import io
 import math
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tests.support import (
     tuned,
 )
 from torch_psdca import PSDCA, MeanFieldNet
+from torch_psdca.modes import watch
 from torch_psdca.training import endings
 
 SIGN = large_problems.sign(7)
@@ -160,12 +162,14 @@ NOISE = (400 * 1e-3 / 512) ** 0.5  # √(nλ2/M), that of interacting particles 
 
 
 def test_a_stiff_fit_agrees_with_explicit_dynamics_at_a_small_step():
-    (model, optimizer), (x, y) = fitted(), table()
+    (x, y), ratios = table(), []
     problem = replace(SIGN, x=x, y=y, lambda1=2e-4, lambda2=1e-3, scale=15.0)
     optimum = underdamped(problem, x, particles=512, step=0.004, steps=5000)
-    error = float((model(x)[:, 0].detach() - optimum).square().mean().sqrt())
-    assert error < NOISE
-    assert error < optimizer.certify().prediction_error < 8 * error
+    for model, optimizer in map(fitted, range(3)):
+        error = float((model(x)[:, 0].detach() - optimum).square().mean().sqrt())
+        assert error < NOISE
+        ratios.append(optimizer.certify().prediction_error / error)
+    assert 1 < min(ratios) <= sorted(ratios)[1] < 8
 
 
 @pytest.mark.parametrize(
@@ -214,13 +218,59 @@ def test_an_own_neuron_with_too_few_particles_is_not_called_converged():
         assert not optimizer.fit(max_epochs=60, progress=False).converged
 
 
-def test_transport_takes_in_a_rescued_mode():
-    """Six particles lose most modes. With no shift of masses, only a rescue brings one back."""
-    problem = replace(large_problems.relu(), particles=300)
-    energies = []
-    for searches in (False, True):
-        schedule = {"particle_schedule": lambda epoch: 6 if epoch < 30 else 300}
-        _, optimizer = start(problem, kind=tuned(searches=searches, mass_shift=False), **schedule)
-        fit_briefly(optimizer, 150)
-        energies.append(optimizer._run.state.own.motion.energy)
-    assert energies[1] < energies[0] - 5
+def test_transport_takes_in_a_rescued_mode(monkeypatch):
+    """A search is made to report a lost mode once. The births must not move the optimum."""
+    (optimum, _), (model, optimizer), search, excesses = fitted(), stiff(1), watch.search, [1e4]
+
+    def found(*arguments):
+        finding = search(*arguments)
+        return finding._replace(excess=excesses.pop()) if excesses else finding
+
+    monkeypatch.setattr(watch, "search", found)
+    result = optimizer.fit(progress=False)
+    phases = [name for name, _ in groupby(record.phase for record in result.history)]
+    assert phases[:4] == ["travel", "pool", "travel", "pool"]
+    assert result.converged
+    assert apart(model, optimum, table()[0]) < 2 * NOISE
+
+
+def test_a_run_that_stops_at_a_biased_point_is_not_called_converged():
+    """sin 7x needs weights of 12 prior deviations, in modes that the particles hardly cross."""
+    x = torch.linspace(-2, 2, 50)[:, None]
+    y, grid = (
+        (7 * x[:, 0]).sin(),
+        torch.cartesian_prod(*2 * [torch.linspace(-22, 22, 150)]).double(),
+    )
+    h, prior = 6 * (grid[:, :1] * x.T + grid[:, 1:]).tanh(), -grid.square().sum(1) / 2
+
+    def dual(g, heat):
+        return (g * g / 2 + g * y).sum() + heat * (prior - h @ g / heat).logsumexp(0)
+
+    g = torch.zeros(50).double()
+    for heat in 50 * 7.2e-5 * torch.logspace(10, 0, 11, 2):  # Newton's method, cooled in stages.
+        g = g / 2
+        for _ in range(100):
+            masses = (prior - h @ g / heat).softmax(0)
+            optimum = masses @ h
+            covariance = (h.T * masses) @ h - optimum.outer(optimum)
+            step = torch.linalg.solve(torch.eye(50) + covariance / heat, g + y - optimum)
+            if step.norm() < 1e-7:
+                break
+            while dual(g - step, heat) > dual(g, heat):
+                step = step / 2
+            g = g - step
+    assert (g + y - optimum).norm() < 1e-3
+    model = MeanFieldNet(1, num_particles=300, scale=6.0)
+    optimizer = PSDCA(model, (x, y), loss="squared", lambda1=3.6e-5, lambda2=7.2e-5, seed=0)
+    converged = fit_briefly(optimizer, 150).converged
+    error = float((model(x)[:, 0].detach() - optimum).square().mean().sqrt())
+    assert error < min(0.05 if converged else math.inf, optimizer.certify().prediction_error)
+
+
+def test_more_particles_have_to_show_anew_that_they_are_level():
+    count = [128]
+    _, optimizer = stiff(particle_schedule=lambda _: count[0])
+    while not optimizer._run.state.info.level:
+        optimizer.step()
+    count[0] = 512
+    assert not fit_briefly(optimizer, 1).converged

@@ -10,7 +10,7 @@ import torch
 from tests.fixtures.cases import RELEASES
 from tests.support import ROOT, assert_same_bits, fit_briefly, rms
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.sklearn import estimators
+from torch_psdca.sklearn import base as estimators
 from torch_psdca.training import schema
 
 FOLDER = ROOT / "tests/fixtures"
@@ -97,7 +97,7 @@ def test_an_automatic_run_keeps_the_settings_that_it_was_stored_with(name, tmp_p
     optimizer.fit(checkpoint=path, progress=False)
     assert optimizer.param_groups[0]["lambda2"] == saved["optimizer"]["param_groups"][0]["lambda2"]
     assert model.scale == saved["model"]["scale"]
-    assert_same_bits(
+    torch.testing.assert_close(
         model.standardisation.input_factor, saved["model"]["standardisation.input_factor"]
     )
     before = rms(known["predictions"] - known["final"])

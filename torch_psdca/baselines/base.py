@@ -12,19 +12,18 @@ from torch import Tensor
 from torch_psdca.arguments import non_negative, positive
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, normal, resolve_seed, stream
+from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
 from torch_psdca.data.memory import Budget, alike, workplace
 from torch_psdca.data.source import Source
-from torch_psdca.feature_maps import Autograd, ClosedForm
 from torch_psdca.features import FeatureSet
 from torch_psdca.losses import LossChoice
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.neurons import kind_of
 from torch_psdca.training.assumptions import Assumptions
-from torch_psdca.training.binding import chunked
+from torch_psdca.training.binding import in_users_coordinates
 from torch_psdca.training.context import plain_mode, trainable
-from torch_psdca.training.regularisation import with_defaults
+from torch_psdca.training.start import chosen
 from torch_psdca.training.writing import Writer
 
 
@@ -52,9 +51,11 @@ class Baseline(torch.optim.Optimizer, ABC):
         self._bound: Problem | None = None
         with plain_mode(model):
             source = Source.read(self._budget, data, loss, sample_weight)
-            self._standard = with_defaults(model, source.given, lambda1, lambda2).standard
+            self._standard = chosen(
+                self._budget, Ranks(model.num_particles), source.given, (lambda1, lambda2)
+            )[0].standard
             self._rows = source.checked(source.given, self._standard)
-        self._writer = Writer(model, source.input_names)
+        self._writer = Writer(model, source.model_columns)
         super().__init__([model.particles], lambdas | {"lr": non_negative("lr", lr)})
         self.state[model.particles] = {"step": 0, "seed": resolve_seed(seed), "work": 0.0}
 
@@ -106,23 +107,14 @@ class Baseline(torch.optim.Optimizer, ABC):
         return state
 
     def _start(self, like: Tensor, problem: Problem, generator: torch.Generator) -> Tensor:
-        return normal(like.shape, like, generator).mul_(problem.prior_std)
+        return normal((len(like), problem.feature_map.width), like, generator).mul_(
+            problem.prior_std
+        )
 
     def _problem(self, lambda1: float, lambda2: float) -> Problem:
-        model, like = self._budget.model, workplace(self._budget.model)
+        like = workplace(self._budget.model)
         if self._bound is None or not alike(self._bound.feature_map.inputs, like):
-            scale = model.scale if self._standard is None else self._standard.scale
-            neuron, arguments = (
-                kind_of(model.neuron),
-                (self._rows.inputs.to(like), model.out_features, scale),
-            )
-            whole = (
-                ClosedForm.unrotated(neuron.built_in("a closed form"), *arguments)
-                if neuron.closed_form
-                else Autograd(neuron, *arguments)
-            )
-            loss = self._rows.loss.to(like)
-            self._bound = Problem(chunked(self._budget, whole), loss, lambda1, lambda2)
+            self._bound = in_users_coordinates(self._budget, self._rows, self._standard)
         return replace(self._bound, lambda1=lambda1, lambda2=lambda2)
 
 

@@ -72,12 +72,12 @@ def certify(
     fresh_energy, fresh_error, fresh = _fresh_energy(annealer, count)
 
     moved, gaps, energies = _measure(annealer, cloud, weights)
-    loss_term, loss_error = _mean_and_error(gaps)
+    loss_term, loss_error = mean_and_error(gaps)
     sound(float(gaps.min()))
     # Early in a run the moves can bring the copy nearer to the duals than the model itself is.
     predictions = cloud.features.combine(weights.values)
     loss_term = max(loss_term, sound(float(fenchel_gap(problem, predictions, annealer.duals))))
-    energy, energy_error = _mean_and_error(energies)
+    energy, energy_error = mean_and_error(energies)
     # KL is the difference in mean U, less that in entropy. Annealing shows only the first.
     divergence = max(energy - fresh_energy, 0.0)
     # Annealing can underweigh a mode that it has reached, or miss one that the run has starved.
@@ -134,7 +134,7 @@ def _measure(annealer: Annealer, cloud: Cloud, weights: Weights) -> tuple[Cloud,
     return cloud, torch.stack(gaps), torch.stack(energies)
 
 
-def _mean_and_error(series: Tensor) -> tuple[float, float]:
+def mean_and_error(series: Tensor) -> tuple[float, float]:
     """Successive moves are correlated, so two count as one."""
     return float(series.mean()), float(series.std()) / math.sqrt(len(series) / 2)
 

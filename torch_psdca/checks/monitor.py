@@ -1,5 +1,7 @@
 """The cheap measures of progress: the duality gap's first term, its floor, and the renewal."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from torch_psdca.features import FeatureSet
 from torch_psdca.losses.vetting import ROUNDING
 
 
-def fenchel_gap(problem: Problem, predictions: Tensor, duals: Tensor) -> Tensor:
+def fenchel_gap(problem: Problem[Any], predictions: Tensor, duals: Tensor) -> Tensor:
     """(1/n) Σ [ℓ_i(f_i) + ℓ*_i(g_i) − f_i·g_i], which is P(q) − D(g) less λ2·KL(q ‖ p[g]).
 
     It means something only on particles that g was not fitted to. On the others it falls to zero
@@ -19,7 +21,7 @@ def fenchel_gap(problem: Problem, predictions: Tensor, duals: Tensor) -> Tensor:
     values, products = loss.value(predictions), (predictions * duals).sum(1)
     terms = values + loss.conjugate(duals) - products
     worst = terms.add(1 + values.abs() + products.abs(), alpha=ROUNDING).min()
-    return worst.where(worst < 0, terms.clamp(min=0).mean())
+    return worst.where(worst < 0, problem.mean(terms.clamp(min=0)))
 
 
 def sound(gap: float) -> float:

@@ -42,6 +42,8 @@ class Potential:
         """Exact draws from p[0], on which the neuron's bounds are checked."""
         draws = normal((count, self.feature_map.width), self.feature_map.inputs, generator)
         cloud = self.cloud(draws.mul_(self.prior_std))
+        if not self.feature_map.needs_checks:
+            return cloud
         bounds = [float(b) for _, h in cloud.features.blocks() for b in h.activations.aminmax()]
         low, high = min(bounds), max(bounds)
         if any(map(math.isnan, bounds)):
@@ -49,7 +51,7 @@ class Potential:
         if max(-low, high) > 1 + 1e-6:
             raise ValueError(
                 f"a neuron must stay within ±1, but this one ranges from {low:g} to {high:g}. "
-                "Bound it, and use the model's scale for larger outputs"
+                "Bound it and use the model's scale for larger outputs, or pass Readout(neuron)"
             )
         return cloud
 

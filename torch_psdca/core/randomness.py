@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     CHAINS = 8
     RANK = 9
     SECOND_RUN = 10
+    DRAWS = 11
 
 
 def resolve_seed(seed: int | None) -> int:

@@ -1,10 +1,10 @@
-"""The processes that share a run's particles. This is the trivial case of one process.
+"""The processes that share a run. This is the trivial case of one process.
 
-Every rank holds the data, the duals and all the weights, but only its own share of the particles.
-`sharding/ranks.py` has the case of several.
+`sharding/ranks.py` has the cases of several, which share either the particles or the rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Ranks:
     """`size` processes with room for `total` particles. `fewest` leave none of them without one."""
 
-    rank, size, fewest = 0, 1, 1
+    rank, size, fewest, share_rows = 0, 1, 1, False
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -38,6 +38,21 @@ class Ranks:
 
     def sum(self, values: Tensor) -> Tensor:
         return values
+
+    def sum_over_rows(self, values: Tensor) -> Tensor:
+        return self.sum(values) if self.share_rows else values
+
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[Tensor], Tensor] | None]:
+        """Gives ranks with rows of their own a `sum`. An error in one rank stops them all."""
+        yield None
+
+    def everyones(self, value: T) -> list[T]:
+        return [value]
+
+    def row_holders(self, value: T) -> list[T]:
+        """The value of each rank that has rows of its own."""
+        return self.everyones(value) if self.share_rows else [value]
 
     def gather(self, own: Tensor, count: int | None = None) -> Tensor:
         """An entry for each of the `count` particles, from every rank's entries for its share."""

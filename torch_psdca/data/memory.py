@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.data.arrays import BLOCK
+from torch_psdca.model import MeanFieldNet, snapshots
 from torch_psdca.neurons import kind_of
 
 # Arrays at an epoch's peak with MALA, which takes the most. `benchmarks/memory.py` measures them.
@@ -17,8 +18,12 @@ PARTICLE_ARRAYS = 18  # Of M × p.
 INPUT_BYTES = 16  # For each of n × d: the private copy, and its rotation.
 DUAL_BYTES = 200  # For each of n × K: the float64 vectors of a Newton step.
 
+GRAM_ARRAYS, SOLVED_PARTICLE_ARRAYS = 6, 4  # With solved output weights, of M × M and of M × p.
+SAMPLED, SAMPLE_BYTES = 8000, 64  # Rows that settings are chosen on, at most, and bytes an input.
+
 CPU_LIMIT = 2**31  # By default. More keep larger problems at full speed.
-GPU_SHARE = 0.5  # Of its memory, by default.
+GPU_SHARE = 0.5  # Of its memory, by default. Solved output weights take that of any device's.
+MOST_KEPT = 2**36  # For those, where the memory is not known.
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**26  # Numbers, at most. Fewer stay cached, in more operations.
 
 
@@ -36,17 +41,16 @@ class Budget:
 
     def estimate(self, rows: int) -> int:
         """The bytes that training takes at its peak, beyond the user's own data."""
+        if self._solved:  # What grows with the rows is a few numbers each, and is not refused.
+            return self._fixed(0)
         chunk = self.chunk(rows)
         numbers = FEATURE_ARRAYS * rows * self.particles if chunk is None else CHUNK_ARRAYS * chunk
         return self._fixed(rows) + self._features(numbers)
 
     def chunk(self, rows: int) -> int | None:
         """The particles × rows in a chunk, or None if all the features can be kept."""
-        device = workplace(self.model).device
-        on_cpu = device.type != "cuda"
-        default = min(CPU_LIMIT, capacity(device)) if on_cpu else GPU_SHARE * capacity(device)
-        room = (self.limit or default) - self._fixed(rows)
-        most = CPU_CHUNK if on_cpu else GPU_CHUNK
+        room = self._allowed() - self._fixed(rows)
+        most = CPU_CHUNK if workplace(self.model).device.type != "cuda" else GPU_CHUNK
         numbers = min(most, int(room // self._features(CHUNK_ARRAYS)))
         if self.limit is None:  # The default is a preference, and no reason to crawl.
             numbers = max(numbers, CPU_CHUNK)
@@ -57,6 +61,29 @@ class Budget:
         """The widest array with an entry for every row that a run in chunks may make."""
         room = KERNEL_CHUNKS * (self.chunk(rows) or 0) // rows
         return max(FEWEST_COLUMNS, min(room, self.particles // 4))
+
+    def plan(self, rows: int) -> int | None:
+        """The rows in a block if they must be streamed, or None if a copy can be kept."""
+        self.require_room(rows)
+        size = 8 * self.model.in_features
+        if self.limit is None or not self._solved or 3 * size * rows < self._free(rows):
+            return None
+        return max(
+            1, min(BLOCK, int(self._free(rows) / (SAMPLE_BYTES * self.model.particles.shape[1])))
+        )
+
+    def room(self, rows: int, width: int) -> tuple[bool, int, int]:
+        """Whether inputs of this width can be kept, and a `Hidden`'s `numbers` and `room`."""
+        size, free = self.model.particles.element_size(), self._free(rows)
+        on_gpu = (device := workplace(self.model).device).type == "cuda"
+        if self.limit is None:  # Making inputs and features again would take many times as long.
+            free = max(free, min(GPU_SHARE * capacity(device), MOST_KEPT))
+        numbers = min(GPU_CHUNK if on_gpu else 2 * CPU_CHUNK, int(free / (3 * CHUNK_ARRAYS * size)))
+        return 3 * size * rows * width < free, max(numbers, self.particles), int(free / (3 * size))
+
+    def sampled(self) -> int:
+        by_row = SAMPLE_BYTES * (self.model.particles.shape[1] + 128)
+        return SAMPLED if self.limit is None else min(max(int(self.limit / by_row), 500), SAMPLED)
 
     def require_room(self, rows: int) -> None:
         model, device = self.model, workplace(self.model).device
@@ -70,11 +97,37 @@ class Budget:
                 f"particles need about {_size(needed)} of memory even in chunks, but {bound}. "
                 "Lower num_particles or the number of rows to need less"
                 + (", or use SVRGLD in place of SAGALD and its table" if self.table else "")
+                + ("" if self._solved else '. With neuron="relu" the rows can stay on disk')
             )
+
+    @property
+    def _solved(self) -> bool:
+        return kind_of(self.model.neuron).solved
+
+    def _allowed(self) -> float:
+        device = workplace(self.model).device
+        on_cpu = device.type != "cuda"
+        return self.limit or (
+            min(CPU_LIMIT, capacity(device)) if on_cpu else GPU_SHARE * capacity(device)
+        )
+
+    def _free(self, rows: int) -> float:
+        return max(self._allowed() - self._fixed(rows), (self._allowed() - self._fixed(0)) / 4, 1)
 
     def _fixed(self, rows: int) -> int:
         model = self.model
         width, size = model.particles.shape[1], self.particles * model.particles.element_size()
+        if self._solved:
+            automatic = model.standardisation is not None
+            moving = self.particles // snapshots(
+                self.particles, rows, model.out_features, automatic
+            )
+            gram = GRAM_ARRAYS * 8 * moving**2
+            return (
+                SOLVED_PARTICLE_ARRAYS * width * size
+                + gram
+                + rows * DUAL_BYTES * model.out_features
+            )
         by_row = INPUT_BYTES * model.in_features + DUAL_BYTES * model.out_features
         if self.table:
             by_row += size * (width - model.in_features * kind_of(model.neuron).closed_form)

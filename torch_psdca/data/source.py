@@ -1,28 +1,32 @@
 """The user's rows, and the way from them to those that a solver sees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from torch_psdca.columns import Columns
 from torch_psdca.data import loaders
-from torch_psdca.data.backbone import BATCH, head_inputs
+from torch_psdca.data.arrays import checked_inputs, checked_labels
+from torch_psdca.data.backbone import head_inputs
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.standard import Standard
-from torch_psdca.data.training_set import TrainingSet, digest, training_set, warn_if_out_of_reach
+from torch_psdca.data.training_set import TrainingSet, training_set, warn_if_out_of_reach
 from torch_psdca.losses import LossChoice
 from torch_psdca.losses.vetting import vet
-from torch_psdca.model import MeanFieldNet
-from torch_psdca.tensors import Names, require_same_columns
+from torch_psdca.model import MeanFieldNet, columns_of
+from torch_psdca.neurons import kind_of
+from torch_psdca.tensors import Names, require_same_columns, warn_if_misaligned
 
 
 @dataclass(frozen=True)
 class Source:
-    """`given` holds the rows before any backbone or standardisation.
+    """`given` holds this rank's rows before any backbone or standardisation.
 
     Attributes:
         batches: The optimizer steps that make one pass over them.
-        columns: The names in x and in y, where those are data frames.
+        columns: Those of x, and `names` those of y.
     """
 
     model: MeanFieldNet
@@ -30,7 +34,8 @@ class Source:
     loss: LossChoice
     backbone: nn.Module | None
     batches: int
-    columns: tuple[Names, Names]
+    columns: Columns
+    names: Names
 
     @staticmethod
     def read(
@@ -39,28 +44,32 @@ class Source:
         loss: LossChoice,
         sample_weight: Any = None,
         backbone: nn.Module | None = None,
+        draws: tuple[int, ...] = (),
+        summed: Callable[[Tensor], Tensor] | None = None,
     ) -> "Source":
-        model = budget.model
+        """`draws` are their seeds. Ranks that share the rows have them `summed`."""
+        model, columns = budget.model, columns_of(budget.model)
         if backbone is not None and not isinstance(backbone, nn.Module):
             raise TypeError(f"backbone must be a torch.nn.Module, got {type(backbone).__name__}")
         if backbone is not None and model in backbone.modules():
             raise ValueError("backbone contains the MeanFieldNet. Pass only the layers before it")
-        x, y, batches, columns = loaders.read(data, budget.require_room)
-        given = training_set(x, y, model, loss, sample_weight, raw=backbone is not None)
-        return Source(model, given, loss, backbone, batches, columns)
-
-    @property
-    def input_names(self) -> Names:
-        """Those of the model's own inputs."""
-        return self.columns[0] if self.backbone is None else None
+        columns = columns if columns.kinds and backbone is None else Columns()
+        reader = loaders.Reader(columns, budget.plan, draws, backbone is not None, bool(summed))
+        return _source(reader, data, model, loss, sample_weight, backbone, summed)
 
     def other(self, data: loaders.Data, weights: Any = None) -> "Source":
         """Held-out rows of the same kind."""
-        x, y, _, columns = loaders.read(data, lambda rows: None)
-        for name, found, trained in zip("xy", columns, self.columns, strict=True):
-            require_same_columns(found, trained, f"the held-out {name}")
-        given = training_set(x, y, self.model, self.loss, weights, raw=self.backbone is not None)
-        return replace(self, given=given)
+        reader = loaders.Reader(self.columns, lambda rows: None, keywords=self.backbone is not None)
+        other = _source(reader, data, self.model, self.loss, weights, self.backbone, None)
+        require_same_columns(other.names, self.names, "the held-out y")
+        return other
+
+    @property
+    def model_columns(self) -> Columns:
+        """Those of the model's own inputs."""
+        return (
+            self.columns if self.backbone is None else columns_of(self.model)._replace(names=None)
+        )
 
     def rows(self) -> TrainingSet:
         """As the model receives them now."""
@@ -71,21 +80,35 @@ class Source:
     def held_out(self, standard: Standard | None) -> TrainingSet:
         return self.rows() if standard is None else standard.apply(self.rows(), training=False)
 
-    def fingerprint(self) -> str | None:
-        """It changes when the backbone does, and costs less than all the rows."""
-        if self.backbone is None:
-            return None
-        inputs = self.given.inputs
-        return digest(head_inputs(self.backbone, inputs[:: 1 + len(inputs) // BATCH], self.model))
-
     def checked(self, rows: TrainingSet, standard: Standard | None) -> TrainingSet:
         """These `rows`, standardised, once the loss and the targets are seen to suit the model."""
-        if standard is None:
-            warn_if_out_of_reach(rows, self.model)
-        else:
-            standard.warn_of_losses(rows)
+        solved, scale = kind_of(self.model.neuron).solved, (standard or self.model).scale
+        if standard is not None:
+            standard.warn_of_losses(rows.loss)
             rows = standard.apply(rows)
-        scale = self.model.scale if standard is None else standard.scale
+        elif not solved:
+            warn_if_out_of_reach(rows.loss, scale)
         if rows.loss.base.users:
-            vet(rows.loss, self.model.out_features, scale)
+            vet(rows.loss, self.model.out_features, None if solved else scale)
         return rows
+
+
+def _source(
+    reader: loaders.Reader,
+    data: loaders.Data,
+    model: MeanFieldNet,
+    loss: LossChoice,
+    weights: Any,
+    backbone: nn.Module | None,
+    summed: Callable[[Tensor], Tensor] | None,
+) -> Source:
+    x, y, batches, streamed, columns, names = reader.read(data)
+    if isinstance(data, (tuple, list)):
+        warn_if_misaligned(
+            x=data[0] if hasattr(data[0], "iloc") else data[1], sample_weight=weights
+        )
+    labels = checked_labels(y, len(x), model.particles.dtype)
+    inputs = checked_inputs(x, None if backbone is not None else model, streamed)
+    draws = max(1, len(reader.draws))
+    given = training_set(inputs, labels, model, loss, weights, draws, summed)
+    return Source(model, given, loss, backbone, batches, columns, names)

@@ -1,47 +1,33 @@
-"""Chooses the standardised problem of `scale="auto"` and the estimators, and brings rows to it."""
+"""The standardised problem of `scale="auto"`, and the way from a user's rows to it."""
 
 import copy
 import math
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_psdca.data import spread
 from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.losses import RowLoss
 from torch_psdca.model import MeanFieldNet
-from torch_psdca.standardisation import Standardisation
+from torch_psdca.standardisation import Standardisation, two_parts
 
-REACH = 2.0  # The prior's deviation of w·x. More fits rougher functions, and smooth ones worse.
-FARTHEST_INPUT = 30.0  # In spreads. A farther one would only shorten the steps.
-# Bounds at a prior deviation of 1. Smaller ones learn features more strongly, in more epochs.
-REAL_SCALE, BINARY_SCALE, CLASSES_SCALE = 6.0, 10.0, 5.0
-TARGET_ROOM = 1.5  # Times the largest standardised target, at least.
-GATE_ROOM = 1.3  # Times √K, since gates shrink the outputs and share the particles among them.
-CONSTANT_STEPS = 40  # Each of at most 1, towards the best constant prediction.
+REACH = 2.0  # The prior's deviation of w·x, before the evidence has had its say.
 
 
 class Standard(NamedTuple):
-    """The maps, on the CPU, and the bound on the standardised outputs."""
+    """The maps, on the CPU, and R.
+
+    A user's loss gets raw predictions and targets `as_written`. Runs of format 3 gave it
+    standardised ones.
+    """
 
     maps: Standardisation
     scale: float
     as_written: bool = True
-
-    def stored(self) -> dict[str, Any]:
-        buffers = {name: value.clone() for name, value in self.maps.state_dict().items()}
-        return {"scale": self.scale, "as_written": self.as_written} | buffers
-
-    @staticmethod
-    def restored(stored: dict[str, Any]) -> "Standard":
-        buffers = dict(stored)
-        scale, as_written = float(buffers.pop("scale")), buffers.pop("as_written", False)
-        sizes = (len(buffers[name]) for name in ("input_factor", "output_centre"))
-        maps = Standardisation(next(sizes), next(sizes), buffers["deviation"].cpu())
-        maps.load_state_dict(buffers)
-        return Standard(maps, scale, as_written)
 
     @staticmethod
     def of(model: MeanFieldNet) -> "Standard | None":
@@ -51,59 +37,68 @@ class Standard(NamedTuple):
             return None
         return Standard(copy.deepcopy(maps).cpu(), model.scale)
 
+    def stored(self) -> dict[str, Any]:
+        buffers = {name: value.clone() for name, value in self.maps.state_dict().items()}
+        return {"scale": self.scale, "as_written": self.as_written} | buffers
+
     @staticmethod
-    def measure(rows: TrainingSet, model: MeanFieldNet, learnt: bool = False) -> "Standard":
-        """For a prior deviation of 1. Inputs are `learnt` if they come from a backbone."""
-        outputs = model.out_features
-        maps = Standardisation(
-            model.in_features, outputs, torch.empty(0, dtype=model.particles.dtype, device="cpu")
-        )
-        maps.deviation.fill_(1)
-        maps.set_inputs(*_learnt_inputs(rows) if learnt else _inputs(rows))
-        scale = CLASSES_SCALE if rows.loss.base.coupled else BINARY_SCALE
-        if rows.loss.real:
-            centre, size, farthest = spread.measure(rows.loss.targets, rows.shares)
-            maps.output_centre.copy_(centre)
-            maps.output_spread.copy_(size)
-            scale = max(REAL_SCALE, TARGET_ROOM * float((farthest / size).nan_to_num().max()))
-        elif not rows.loss.base.on_labels:
-            maps.output_centre.copy_(best_constant(rows, outputs))
-        return Standard(maps, scale * _gate_room(outputs))
+    def restored(stored: dict[str, Any]) -> "Standard":
+        maps = Standardisation.of({k: v.cpu() for k, v in stored.items() if isinstance(v, Tensor)})
+        if "as_written" not in stored:  # Format 3 drew outliers in to 30 spreads, and to R.
+            limit = 30 * REACH / math.sqrt(max(1, int(maps.input_factor.count_nonzero())))
+            maps.input_bound.copy_(limit / maps.input_factor)
+            maps.target_bound.fill_(stored["scale"])
+        return Standard(maps, float(stored["scale"]), stored.get("as_written", False))
 
-    def widened(self, deviation: float) -> "Standard":
-        """For a wider prior, whose steeper neurons need a larger bound."""
+    def changed(self, **buffers: Tensor | float) -> "Standard":
         maps = copy.deepcopy(self.maps)
-        maps.deviation.fill_(deviation)
-        least = deviation * REAL_SCALE * _gate_room(len(maps.output_centre))
-        return Standard(maps, max(self.scale, least) if deviation > 1 else self.scale)
-
-    def following(self, rows: TrainingSet) -> "Standard":
-        """For a backbone's new outputs."""
-        maps = copy.deepcopy(self.maps)
-        maps.set_inputs(*_learnt_inputs(rows))
+        for name, values in buffers.items():
+            getattr(maps, name).copy_(torch.as_tensor(values, device="cpu"))
         return self._replace(maps=maps)
 
-    def apply(self, rows: TrainingSet, training: bool = True) -> TrainingSet:
-        """Outliers among `training` rows are drawn in, to where they can be fitted."""
-        maps, loss = self.maps, rows.loss
-        inputs = maps.inputs(rows.inputs).to(maps.input_factor)
-        if training:
-            varied = max(1, int(maps.input_factor.count_nonzero()))
-            limit = FARTHEST_INPUT * REACH / math.sqrt(varied)
-            inputs.clamp_(-limit, limit)
-        centre, size = maps.output_centre.double(), maps.output_spread.double()
-        size = size.where(size > 0, 1)
-        if loss.base.on_residuals or not (self.as_written or (size == 1).all()):
-            own = (loss.targets - centre) / size
-            loss = replace(loss, targets=own.clamp(-self.scale, self.scale) if training else own)
-        elif not loss.base.on_labels:
-            loss = replace(loss, base=loss.base.in_units(centre, size))
-        return replace(rows, inputs=inputs, loss=loss)
+    def stretched(self, factors: Tensor | float) -> "Standard":
+        """With the prior of each input's weight so many times wider."""
+        factor, spread = self.maps.input_factor, self.maps.input_spread
+        return self.changed(input_factor=factor * factors, input_spread=spread * factors)
 
-    def warn_of_losses(self, rows: TrainingSet) -> None:
+    def sharing(self, inputs: Tensor) -> "Standard":
+        """With one spread for all these inputs. A rare one would be blown up by its own."""
+        variance, centre = torch.var_mean(inputs.double(), 0, correction=0)
+        factor = (self.maps.input_spread.norm() * variance.sum().rsqrt()).nan_to_num(1, posinf=1)
+        spread = factor * variance.sqrt() if variance.any() else self.maps.input_spread
+        return self.changed(
+            input_centre=two_parts(centre),
+            input_factor=factor,
+            input_spread=spread,
+            input_bound=math.inf,
+        )
+
+    def apply(self, rows: TrainingSet, training: bool = True) -> TrainingSet:
+        """Outliers among the targets of `training` rows are drawn in."""
+        inputs = rows.inputs.map(partial(_inputs, self.maps))
+        return replace(rows, inputs=inputs, loss=self.loss(rows.loss, training))
+
+    def loss(self, loss: RowLoss, training: bool = True) -> RowLoss:
+        maps, spread = self.maps, self.maps.output_spread.double()
+        if loss.base.on_residuals or not (self.as_written or (spread == 1).all()):
+            own, bound = self.targets(loss.targets), maps.target_bound.double()
+            loss = replace(loss, targets=own.clamp(-bound, bound) if training else own)
+        elif not loss.base.on_labels:
+            units = maps.output_centre.double(), spread.where(spread > 0, 1)
+            loss = replace(loss, base=loss.base.in_units(*units))
+        weights = maps.output_weight.double()
+        if (weights == 1).all():
+            return loss
+        return loss.times(weights[:1] if (weights == weights[0]).all() else weights)
+
+    def targets(self, real: Tensor) -> Tensor:
+        spread = self.maps.output_spread
+        return (real - self.maps.output_centre) / spread.where(spread > 0, 1)
+
+    def warn_of_losses(self, loss: RowLoss) -> None:
         """Say what the standardised problem cannot keep of these targets."""
         centre, size = self.maps.output_centre, self.maps.output_spread
-        if not rows.loss.real:
+        if not loss.real:
             return
         if ((size > 0) & (size < 10 * torch.finfo(size.dtype).eps * centre.abs())).any():
             warnings.warn(
@@ -111,42 +106,17 @@ class Standard(NamedTuple):
                 f"in {size.dtype}. Give MeanFieldNet dtype=torch.float64, or subtract the offset",
                 stacklevel=2,
             )
-        fitted, given = self.apply(rows), self.apply(rows, training=False)
-        zeros = torch.zeros_like(rows.loss.targets)
-        before, after = (part.loss.derivative(zeros) for part in (fitted, given))
+        zeros = torch.zeros_like(loss.targets)
+        before, after = (self.loss(loss, training).derivative(zeros) for training in (True, False))
         if len(changed := (~torch.isclose(before, after)).nonzero()):
+            row, output = changed[0].tolist()
             warnings.warn(
-                f"the target of row {int(changed[0, 0])} (counted from 0) is an outlier beyond the "
-                f"model's reach, so it counts as {self.scale:.3g} spreads from the centre. The "
-                '"huber" loss suits outliers',
+                f"the target of row {row} (counted from 0) is an outlier far beyond the rest, so "
+                f"it counts as {float(self.maps.target_bound[output]):.3g} spreads from the "
+                'centre. The "huber" loss suits outliers',
                 stacklevel=2,
             )
 
 
-def _gate_room(outputs: int) -> float:
-    return GATE_ROOM * math.sqrt(outputs) if outputs > 1 else 1
-
-
-def best_constant(rows: TrainingSet, outputs: int) -> Tensor:
-    """`[K]`, by short Newton steps."""
-    constant = rows.loss.targets.new_zeros(outputs)
-    for _ in range(CONSTANT_STEPS):
-        arguments = (constant.expand(len(rows.loss), -1),)
-        step = rows.loss.derivative(*arguments).sum(0) / rows.loss.curvature(*arguments).sum(0)
-        constant = constant - step.nan_to_num().clamp(-1, 1) / (2 if outputs > 1 else 1)
-        if not step.abs().max() > 1e-4:
-            break
-    return constant
-
-
-def _inputs(rows: TrainingSet) -> tuple[Tensor, Tensor]:
-    """Scaled so that a prior deviation of 1 suits the weights, the bias and the gates alike."""
-    centre, size, _ = spread.measure(rows.inputs, rows.shares)
-    return centre, (REACH / (size * size.count_nonzero().sqrt())).where(size > 0, 0)
-
-
-def _learnt_inputs(rows: TrainingSet) -> tuple[Tensor, Tensor]:
-    """They share one spread. A unit that is nearly dead would wake at many times its own."""
-    variance, centre = torch.var_mean(rows.inputs, 0, correction=0)
-    factor = (REACH * variance.sum().rsqrt()).nan_to_num(posinf=1)
-    return centre.double(), factor.expand(len(centre))
+def _inputs(maps: Standardisation, rows: Tensor) -> Tensor:
+    return maps.inputs(rows).to(maps.input_factor)

@@ -2,22 +2,28 @@
 
 import hashlib
 import warnings
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_psdca.data.arrays import checked_rows, sample_weights
-from torch_psdca.losses import LossChoice, RowLoss
-from torch_psdca.losses.criteria import Terms, terms
+from torch_psdca.blocks import Blocks
+from torch_psdca.data.arrays import sample_weights
+from torch_psdca.data.memory import workplace
+from torch_psdca.losses import Loss, LossChoice, RowLoss
+from torch_psdca.losses.criteria import terms
 from torch_psdca.model import MeanFieldNet, standard_outputs
+
+FEWEST_DISTINCT = 50  # Rows. Among fewer, repeats are taken for real.
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """A private CPU copy: `inputs` `[n, d]`, and the `loss` with their targets.
+    """This rank's `inputs`, on the CPU, and the `loss` with their targets.
 
     Rows of weight 0 are left out. The others' weights are part of `loss`, and so of the duals.
 
@@ -25,18 +31,30 @@ class TrainingSet:
         weights: Those of all the user's rows, `[rows, 1]`, with a mean of 1 over the kept ones.
             None if they are equal.
         labels: y as it was given, `[n, columns]`, for a loss on labels.
+        origins: The data set's row that each is a draw of, if there are several draws.
     """
 
-    inputs: Tensor
+    inputs: Blocks
     loss: RowLoss
     weights: Tensor | None = None
     labels: Tensor | None = None
+    origins: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.loss)
 
     @cached_property
     def digest(self) -> str:
         """Identifies the rows and their order, whichever dtype they came in."""
-        columns = [self.loss.targets.reshape(len(self.loss), -1), self.loss.factors]
-        return digest(self.inputs, torch.cat([part for part in columns if part is not None], 1))
+        parts = (part.values() if isinstance(part, dict) else [part] for part in self.inputs)
+        return digest(v.float() for part in chain(parts, [[self._outputs]]) for v in part)
+
+    def fingerprint(self, inputs: bool) -> Tensor:
+        """A sum over the rows, so it identifies them in any order and on any number of ranks."""
+        hashes = _hashes(self._outputs)
+        if inputs:
+            hashes = hashes + 3 * torch.cat([_hashes(part) for part in self.inputs])
+        return (hashes * (hashes >> 29)).sum()
 
     @property
     def shares(self) -> Tensor:
@@ -46,6 +64,47 @@ class TrainingSet:
     @property
     def given_rows(self) -> int:
         return len(self.loss if self.weights is None else self.weights)
+
+    def sample(self, count: int) -> "TrainingSet":
+        """Up to `count` of the rows, in memory. It depends on no seed."""
+        generator = torch.Generator().manual_seed(0)
+        taken = torch.randperm(len(self), generator=generator, device="cpu") < count
+        inputs = self.inputs if count >= len(self) else self.inputs.where(taken)
+        origins = None if self.origins is None else self.origins[taken]
+        shares = self.shares[taken] / self.shares[taken].mean()
+        return TrainingSet(Blocks.held([inputs.whole()]), self.loss[taken], shares, None, origins)
+
+    def merged(self) -> "TrainingSet":
+        """With the copies of a row as its weight. They would pass for a lack of noise."""
+        inputs = self.inputs.whole()
+        both = torch.stack([_hashes(v, torch.float64) for v in (inputs, self.loss.targets)], 1)
+        places = both.unique(dim=0, return_inverse=True)[1]
+        count, distinct = int(places.max()) + 1, len(both[:, 0].unique())
+        # Rows whose inputs repeat with other targets are real repeats, and show the noise.
+        if distinct < FEWEST_DISTINCT or 10 * (count - distinct) >= len(self) - count:
+            return self
+        rows = torch.arange(len(self), device="cpu")
+        first = places.new_zeros(count).scatter_reduce(0, places, rows, "amin", include_self=False)
+        first, order = first.sort()
+        given = torch.ones_like(self.shares) if self.loss.factors is None else self.loss.factors
+        factors, shares = (
+            v.new_zeros(count, v.shape[1]).index_add(0, places, v)[order] * (count / len(self))
+            for v in (given, self.shares)
+        )
+        loss = replace(self.loss[first], factors=factors)
+        origins = None if self.origins is None else self.origins[first]
+        return TrainingSet(Blocks.held([inputs[first]]), loss, shares, None, origins)
+
+    @staticmethod
+    def joined(base: Loss, samples: list[tuple[Any, ...]]) -> "TrainingSet":
+        """From the inputs, targets, factors, weights and origins of several samples."""
+        inputs, *others = zip(*samples, strict=True)
+        targets, factors, weights, origins = (
+            None if parts[0] is None else torch.cat(parts) for parts in others
+        )
+        assert targets is not None
+        whole = Blocks.held([torch.cat([part.whole() for part in inputs])])
+        return TrainingSet(whole, RowLoss(base, targets, factors), weights, None, origins)
 
     def own_rows(self, rows: Tensor) -> Tensor:
         """The user's row numbers as ours."""
@@ -76,7 +135,8 @@ class TrainingSet:
 
     def predicted(self, model: MeanFieldNet) -> Tensor:
         """The model's standardised outputs on these standardised rows, in float64 on the CPU."""
-        return standard_outputs(model, self.inputs.to(model.particles)).cpu().double()
+        parts = (standard_outputs(model, part.to(model.particles)).cpu() for part in self.inputs)
+        return torch.cat(list(parts)).double()
 
     def accuracy(self, predictions: Tensor) -> float | None:
         """The share of right labels, without the rows that the loss ignores."""
@@ -85,54 +145,68 @@ class TrainingSet:
         if not self.loss.base.coupled:
             return float(((predictions > 0) == (labels > 0.5)).double().mean())
         classes = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-        counted = torch.ones_like(classes, dtype=torch.bool)
-        if self.loss.factors is not None:
-            counted = self.loss.factors[:, 0] > 0
-        return float((predictions.argmax(1) == classes)[counted].double().mean())
+        right = predictions.argmax(1) == classes
+        counted = right if self.loss.factors is None else right[self.loss.factors[:, 0] > 0]
+        return float(counted.double().mean())
+
+    @property
+    def _outputs(self) -> Tensor:
+        columns = [self.loss.targets.reshape(len(self), -1), self.loss.factors]
+        return torch.cat([part for part in columns if part is not None], 1)
 
 
-def digest(*tensors: Tensor) -> str:
+def digest(tensors: Iterable[Tensor]) -> str:
     result = hashlib.sha256()
     for values in tensors:
-        result.update(values.float().contiguous().numpy().data)
+        result.update(values.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return result.hexdigest()
 
 
+def _hashes(rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    bits = rows.flatten(1).to(dtype).nan_to_num(1e-30).contiguous().view(torch.int32).long()
+    generator = torch.Generator().manual_seed(0)
+    return (bits * torch.randint(2**62, bits.shape[1:], generator=generator, device="cpu")).sum(1)
+
+
 def training_set(
-    x: Tensor,
-    y: Tensor,
+    inputs: Blocks,
+    labels: Tensor,
     model: MeanFieldNet,
     choice: LossChoice,
     sample_weight: Any = None,
-    raw: bool = False,
+    draws: int = 1,
+    summed: Callable[[Tensor], Tensor] | None = None,
 ) -> TrainingSet:
-    """`raw` inputs are a backbone's, and keep their form."""
-    inputs, labels = checked_rows(x, y, None if raw else model)
-    weights = None if sample_weight is None else sample_weights(sample_weight, len(inputs))
-    kept = slice(None) if weights is None or weights.all() else weights > 0
-    found = terms(choice, labels[kept], model.out_features)
-    classes = labels[kept] if found.loss.on_labels else None
-    factors = _factors(found, (labels.new_ones(len(labels)) if weights is None else weights)[kept])
-    shares = None if weights is None else (weights / weights[kept].mean())[:, None]
-    loss = RowLoss(found.loss, found.targets, None if bool((factors == 1).all()) else factors)
-    return TrainingSet(inputs[kept], loss, shares, classes)
+    """From checked rows. `summed` adds up a tensor over the ranks that share them."""
+    summed = summed or torch.clone
+    rows, weights = len(labels) // draws, labels.new_ones(len(labels))
+    if sample_weight is not None:
+        weights = sample_weights(sample_weight, rows).repeat(draws)
+    kept = weights > 0
+    found = terms(choice, labels[kept], model.out_features, partial(workplace, model))
+    own = weights[kept]
+    # The loss is the plain mean over the rows of their factors times ℓ.
+    counted = own * (1 if found.counts is None else found.counts)
+    count, total, counts = summed(torch.stack([torch.ones_like(own), own, counted]).sum(1))
+    factors = (own / (1 / count if found.counts is None else counts / count))[:, None]
+    factors = factors if found.factors is None else factors * found.factors
+    if not (factors.isfinite().all() and summed(factors.sum())):
+        raise ValueError("the loss ignores every row, or gives them all a weight of 0")
+    plain = not summed((factors != 1).sum())
+    return TrainingSet(
+        inputs if kept.all() else inputs.where(kept),
+        RowLoss(found.loss, found.targets, None if plain else factors),
+        None if sample_weight is None else (weights / (total / count))[:, None],
+        labels[kept] if found.loss.on_labels else None,
+        (kept.nonzero()[:, 0] % rows) if draws > 1 else None,
+    )
 
 
-def warn_if_out_of_reach(data: TrainingSet, model: MeanFieldNet) -> None:
-    largest = float(data.loss.targets.abs().max()) if data.loss.real else 0
-    if largest > model.scale * (1 + 1e-6):
+def warn_if_out_of_reach(loss: RowLoss, scale: float) -> None:
+    largest = float(loss.targets.abs().max()) if loss.real else 0
+    if largest > scale * (1 + 1e-6):
         warnings.warn(
             f"targets reach ±{largest:.4g}, but the model's outputs stay within ±scale = "
-            f'±{model.scale:g}. Give MeanFieldNet scale="auto", or a larger one',
+            f'±{scale:g}. Give MeanFieldNet scale="auto", or a larger one',
             stacklevel=2,
         )
-
-
-def _factors(found: Terms, weights: Tensor) -> Tensor:
-    """c, such that the loss is the plain mean of c·ℓ over the rows."""
-    divisor = 1 / len(weights) if found.counts is None else (weights * found.counts).mean()
-    factors = (weights / divisor)[:, None]
-    factors = factors if found.factors is None else factors * found.factors
-    if not (factors.isfinite().all() and factors.any()):
-        raise ValueError("the loss ignores every row, or gives them all a weight of 0")
-    return factors

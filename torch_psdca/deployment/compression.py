@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import built_in_layers, standard_outputs
-from torch_psdca.sequential import sequential
+from torch_psdca.model import built_in_layers, standard_outputs, stock_layers
+from torch_psdca.neurons import BuiltIn, kind_of
 from torch_psdca.training.run import Run
 
 CANDIDATES = 2048  # Particles to choose from. More take time and memory with their square.
-MOST_ROWS, BLENDS = 6000, 3000  # More generalise better, in more time.
+BLENDS = 3000  # More generalise better, in more time.
 BLEND, BLEND_WEIGHT = 0.3, 0.3  # The way to another row, at most, and a blend's weight in the fit.
 RIDGE = 1e-8  # It keeps output weights small enough for float32.
 REFINING_STEPS = 100  # Of L-BFGS on the hidden layer. More gain little.
@@ -26,37 +26,37 @@ def compress(run: Run, width: int) -> nn.Sequential:
     if width > model.num_particles:
         raise ValueError(f"width={width} is more than the model's {model.num_particles} particles")
     heads, standard = built_in_layers(model)[0], Standard.of(model)
-    rows = run.source.rows()
-    inputs = (rows if standard is None else standard.apply(rows)).inputs.double()
+    neuron = kind_of(model.neuron).built_in("compress")
+    rows = run.sample(run.source.held_out(standard))
+    inputs = rows.inputs.whole().double()
     inputs, roots = _with_blends(inputs, rows.shares, generator)
     wanted = roots * standard_outputs(model, inputs.to(model.particles)).cpu().double()
     inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
     heads = heads[
         torch.randperm(len(heads), generator=generator, device="cpu")[: max(CANDIDATES, width)]
     ]
-    heads = heads[_greedy(_units(heads, inputs, roots), wanted, width)]
-    heads = _refined(heads, inputs, roots, wanted)
-    last = _output_layer(_units(heads, inputs, roots), wanted)
-    return sequential(heads, last.T, model.standardisation, model.particles)
+    heads = heads[_greedy(_units(neuron, heads, inputs, roots), wanted, width)]
+    heads = _refined(neuron, heads, inputs, roots, wanted)
+    last = _output_layer(_units(neuron, heads, inputs, roots), wanted)
+    return stock_layers(model, heads, last.T)
 
 
 def _with_blends(
     inputs: Tensor, shares: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """The rows to fit on, and the roots of their weights, whose squares sum to 1."""
-    taken = torch.randperm(len(inputs), generator=generator, device="cpu")[:MOST_ROWS]
     first, second = torch.randint(len(inputs), (2, BLENDS), generator=generator, device="cpu")
     ways = BLEND * torch.rand(
         BLENDS, inputs.shape[1], generator=generator, dtype=inputs.dtype, device="cpu"
     )
-    weights = torch.cat([shares[taken] / len(taken), BLEND_WEIGHT * shares[first] / BLENDS])
+    weights = torch.cat([shares / len(shares), BLEND_WEIGHT * shares[first] / BLENDS])
     blends = inputs[first].lerp(inputs[second], ways)
-    return torch.cat([inputs[taken], blends]), (weights / weights.sum()).sqrt()
+    return torch.cat([inputs, blends]), (weights / weights.sum()).sqrt()
 
 
-def _units(heads: Tensor, inputs: Tensor, roots: Tensor) -> Tensor:
+def _units(neuron: BuiltIn, heads: Tensor, inputs: Tensor, roots: Tensor) -> Tensor:
     """The weighted activations, with the output's bias last."""
-    return roots * nn.functional.pad(2 * (inputs @ (2 * heads.T)).sigmoid() - 1, (0, 1), value=1.0)
+    return roots * nn.functional.pad(neuron.activate(inputs @ heads.T), (0, 1), value=1.0)
 
 
 def _output_layer(units: Tensor, wanted: Tensor) -> Tensor:
@@ -81,12 +81,14 @@ def _greedy(units: Tensor, wanted: Tensor, width: int) -> list[int]:
     return chosen[1:]
 
 
-def _refined(heads: Tensor, inputs: Tensor, roots: Tensor, wanted: Tensor) -> Tensor:
+def _refined(
+    neuron: BuiltIn, heads: Tensor, inputs: Tensor, roots: Tensor, wanted: Tensor
+) -> Tensor:
     """The output layer is solved for at every step, so only the hidden one is searched."""
     leaf = heads.clone().requires_grad_()
 
     def error() -> Tensor:
-        units = _units(leaf, inputs, roots)
+        units = _units(neuron, leaf, inputs, roots)
         last = _output_layer(units.detach(), wanted)
         return (units @ last - wanted).square().sum() + RIDGE * last.square().sum()
 

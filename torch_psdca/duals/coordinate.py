@@ -96,11 +96,7 @@ def _sweep(
 
 
 def maximise(
-    loss: RowLoss,
-    predictions: Tensor,
-    duals: Tensor,
-    stiffness: float,
-    steps: int = SOLVE_STEPS,
+    loss: RowLoss, predictions: Tensor, duals: Tensor, stiffness: float, steps: int = SOLVE_STEPS
 ) -> tuple[Tensor, Tensor]:
     """The maximiser over t of −ℓ*(t) + f·(t − g) − stiffness·(t − g)²/2, and the steps it needed.
 
@@ -129,11 +125,7 @@ def maximise(
 
 
 def maximise_coupled(
-    loss: RowLoss,
-    predictions: Tensor,
-    duals: Tensor,
-    stiffness: float,
-    steps: int = SOLVE_STEPS,
+    loss: RowLoss, predictions: Tensor, duals: Tensor, stiffness: float, steps: int = SOLVE_STEPS
 ) -> tuple[Tensor, Tensor]:
     """As `maximise`, for a softmax, whose root has no bracket.
 

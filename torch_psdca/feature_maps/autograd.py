@@ -21,6 +21,10 @@ class Autograd:
     reuses_features: ClassVar[bool] = False
 
     @property
+    def needs_checks(self) -> bool:
+        return not (self.neuron.closed_form or self.neuron.solved)
+
+    @property
     def width(self) -> int:
         return self.neuron.num_parameters(self.inputs.shape[1], self.out_features)
 

@@ -18,6 +18,10 @@ class FeatureMap(Protocol):
     def scale(self) -> float: ...
 
     @property
+    def needs_checks(self) -> bool:
+        """Whether the neuron promises to stay within ±1, and might not."""
+
+    @property
     def width(self) -> int:
         """The length of a position."""
 

@@ -32,6 +32,10 @@ class Chunked:
         return self.whole.scale
 
     @property
+    def needs_checks(self) -> bool:
+        return self.whole.needs_checks
+
+    @property
     def width(self) -> int:
         return self.whole.width
 

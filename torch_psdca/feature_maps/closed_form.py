@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.feature_maps import precision
-from torch_psdca.feature_maps.rotation import rotated
+from torch_psdca.feature_maps.rotation import rotated, unrotated
 from torch_psdca.features import Features, FeatureSet
 from torch_psdca.neurons import BuiltIn
 
@@ -30,6 +30,7 @@ class ClosedForm:
     scale: float
     bfloat16: bool = False
     reuses_features: ClassVar[bool] = True
+    needs_checks: ClassVar[bool] = False
 
     @staticmethod
     def rotate(
@@ -92,17 +93,10 @@ class ClosedForm:
         return _joined(particles[:, :size] @ self.basis, particles[:, size:])
 
     def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
-        (size, rank), (heads, tails) = self.basis.shape, self._split(positions)
-        if not size:
+        if not len(self.basis):
             return positions
-        if rank == size:
-            return _joined(heads @ self.basis.T, tails)
-        # The training rows say nothing about the other directions, so those follow the prior.
-        draws = (
-            positions.new_empty(len(positions), size).normal_(generator=generator).mul_(prior_std)
-        )
-        missing = heads.addmm(draws, self.basis, alpha=-1)
-        return _joined(draws.addmm_(missing, self.basis.T), tails)
+        heads, tails = self._split(positions)
+        return _joined(unrotated(heads, self.basis, prior_std, generator), tails)
 
     @cached_property
     def _coarse(self) -> "ClosedForm":

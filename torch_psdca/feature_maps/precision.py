@@ -1,7 +1,7 @@
 """Where products may run in bfloat16, and the guard that keeps all others in full precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,13 +23,25 @@ def bfloat16_pays(inputs: Tensor) -> bool:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Undo the user's `set_float32_matmul_precision`, if any, for a while."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    lowered = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("ieee", "none")]
-    try:
-        for backend, _ in lowered:
-            backend.fp32_precision = "ieee"
+    """Undo any lower precision that the user has allowed in products, for a while."""
+    cuda = torch.backends.cuda.matmul
+    backends: list[Any] = [cuda, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    with ExitStack() as restore:
+        if cuda.allow_bf16_reduced_precision_reduction:
+            restore.callback(setattr, cuda, "allow_bf16_reduced_precision_reduction", True)
+            cuda.allow_bf16_reduced_precision_reduction = False
+        if any(backend.fp32_precision not in ("ieee", "none") for backend in backends):
+            for backend in backends:
+                restore.callback(_put_back, backend, backend.fp32_precision)
+            with suppress(RuntimeError):  # PyTorch has no answer once the newer API was used.
+                overall = torch.get_float32_matmul_precision()
+                restore.callback(torch.set_float32_matmul_precision, overall)
+            torch.set_float32_matmul_precision("highest")  # It keeps both APIs readable.
         yield
-    finally:
-        for backend, setting in lowered:
-            backend.fp32_precision = setting
+
+
+def _put_back(backend: Any, setting: str) -> None:
+    """One that was inherited from `torch.backends` stays so."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != setting:
+        backend.fp32_precision = setting

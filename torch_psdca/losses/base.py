@@ -18,13 +18,14 @@ class Loss(ABC):
         on_residuals: Whether it depends on f − y alone, so that targets may be shifted and scaled.
         on_labels: Whether y holds labels, and f their logits.
         encodes: Whether a user's loss has targets in a form of its own.
+        quadratic: Whether one Newton step solves for it.
         coupled: Whether its Hessian has entries off the diagonal.
         users: Whether a user wrote it, so that it must be checked.
         by_autograd: Whether its derivatives come from its value, so that they cannot disagree.
     """
 
     name: str
-    on_residuals = on_labels = encodes = coupled = users = by_autograd = False
+    on_residuals = on_labels = encodes = quadratic = coupled = users = by_autograd = False
 
     @abstractmethod
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch_psdca.losses.binary import Bernoulli, Logistic, SmoothedHinge
 from torch_psdca.losses.cross_entropy import CrossEntropy
 from torch_psdca.losses.function import from_function
 from torch_psdca.losses.methods import METHODS, Methods, Written
+from torch_psdca.losses.placed import Place, Placed
 from torch_psdca.losses.regression import Huber, Poisson, Squared
 
 LossChoice = str | Methods | Callable[[Tensor, Tensor], Tensor]
@@ -37,7 +38,7 @@ class Terms(NamedTuple):
     counts: Tensor | float | None = 1.0
 
 
-def resolve_loss(loss: LossChoice) -> Loss:
+def resolve_loss(loss: LossChoice, place: Place | None = None) -> Loss:
     """The loss for a name, or the user's own object once it is seen to be one."""
     if isinstance(loss, str):
         if loss not in NAMED:
@@ -51,10 +52,10 @@ def resolve_loss(loss: LossChoice) -> Loss:
             f"Add them, or pass a function of predictions and targets, one of {list(NAMED)}, or an "
             f"instance of torch.nn's {criteria}"
         )
-    return Written(loss)
+    return Written(loss, place)
 
 
-def terms(choice: LossChoice, y: Tensor, out_features: int) -> Terms:
+def terms(choice: LossChoice, y: Tensor, out_features: int, place: Place | None = None) -> Terms:
     """Check and encode the user's `y`, float64 `[n, columns]`."""
     criterion: Any = choice
     if type(choice) in _NEAREST:
@@ -64,9 +65,9 @@ def terms(choice: LossChoice, y: Tensor, out_features: int) -> Terms:
         )
     # A subclass of a criterion may compute anything, so it counts as a function.
     if type(choice) not in _CRITERIA and _is_function(choice):
-        return Terms(from_function(criterion, Squared().encode(y, out_features)), y)
+        return Terms(from_function(Placed(criterion, place), Squared().encode(y, out_features)), y)
     if type(choice) not in _CRITERIA:
-        loss = resolve_loss(choice)
+        loss = resolve_loss(choice, place)
         return Terms(loss, loss.encode(y, out_features))
     if criterion.reduction not in ("mean", "sum"):
         raise ValueError(

@@ -1,5 +1,7 @@
 """A square root S of the loss's Hessian on each row, for the Newton steps."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,16 @@ class Root:
 
     def __init__(self, curvature: Tensor) -> None:
         self._diagonal = curvature.clamp(min=MIN_CURVATURE).sqrt()
+
+    def __getitem__(self, rows: slice) -> Self:
+        part = object.__new__(type(self))
+        for name, values in self.__dict__.items():
+            setattr(part, name, values[rows])
+        return part
+
+    def squared(self, values: Tensor) -> Tensor:
+        """The Hessian times these."""
+        return self.times(self.transposed(values))
 
     def times(self, z: Tensor) -> Tensor:
         return self._diagonal * z

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from torch_psdca.losses.base import Loss
+from torch_psdca.losses.placed import Place, Placed
 
 METHODS = ("value", "derivative", "curvature", "conjugate", "project")
 
@@ -18,24 +19,26 @@ class Methods(Protocol):
 class Written(Loss):
     users = True
 
-    def __init__(self, methods: Any) -> None:
+    def __init__(self, methods: Any, place: Place | None = None) -> None:
         self.methods: Loss = methods
+        self.place = place
         self.name, self.encodes = type(methods).__name__.lower(), hasattr(methods, "encode")
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        return self.methods.value(predictions, targets)
+        return Placed(self.methods.value, self.place)(predictions, targets)
 
     def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        return self.methods.derivative(predictions, targets)
+        return Placed(self.methods.derivative, self.place)(predictions, targets)
 
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        return self.methods.curvature(predictions, targets)
+        return Placed(self.methods.curvature, self.place)(predictions, targets)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
-        return self.methods.conjugate(duals, targets)
+        return Placed(self.methods.conjugate, self.place)(duals, targets)
 
     def project(self, duals: Tensor, targets: Tensor) -> Tensor:
-        return self.methods.project(duals, targets)
+        return Placed(self.methods.project, self.place)(duals, targets)
 
     def encode(self, labels: Tensor, out_features: int) -> Tensor:
-        return (self.methods.encode if self.encodes else super().encode)(labels, out_features)
+        encode = Placed(self.methods.encode, self.place) if self.encodes else super().encode
+        return encode(labels, out_features)

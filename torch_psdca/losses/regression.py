@@ -11,7 +11,7 @@ from torch_psdca.losses.base import Loss
 class Squared(Loss):
     """ℓ = (f − y)²/2, with ℓ*(g) = g²/2 + gy."""
 
-    name, on_residuals = "squared", True
+    name, on_residuals, quadratic = "squared", True, True
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions - targets).square().sum(-1) / 2

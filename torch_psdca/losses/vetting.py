@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_psdca.losses.on_rows import RowLoss
 
 ROWS, POINTS = 32, 65  # More see a narrower fault.
+UNBOUNDED = 8.0  # The range that is probed for a model with no bound.
 HALVINGS = 24  # Of the interval that may hold a kink. A bend narrower than that counts as one.
 ROUNDING = 1e-5  # Relative. It leaves room for a loss that computes in float32.
 NEAREST = (
@@ -17,12 +18,11 @@ NEAREST = (
 )
 
 
-def vet(loss: RowLoss, outputs: int, scale: float) -> None:
-    """Raise or warn if a user's own loss is unfit for predictions within ±`scale`."""
-    by_autograd, lines = (
-        loss.base.by_autograd,
-        _Lines(loss[:: math.ceil(len(loss) / ROWS)], outputs),
-    )
+def vet(loss: RowLoss, outputs: int, scale: float | None) -> None:
+    """Raise or warn if a user's own loss is unfit for predictions within ±`scale`, if known."""
+    scale = scale or UNBOUNDED
+    by_autograd = loss.base.by_autograd
+    lines = _Lines(loss[:: math.ceil(len(loss) / ROWS)], outputs)
     # The offset keeps the points off the round numbers where kinks tend to be.
     times = scale * torch.linspace(-1, 0.999, POINTS, dtype=torch.float64, device=lines.device)
     times = times[:, None].expand(-1, len(lines.loss))

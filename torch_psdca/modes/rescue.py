@@ -33,10 +33,8 @@ class Rescue(NamedTuple):
         system = NewtonSystem(problem, old.features, weights, problem.loss, 1.0)
         pull = finding.cloud.features.combine(equal.values) - system.predictions
         direction = system.response(pull, CG_STEPS)
-        size, rise = (
-            system.root.solve(direction).norm(),
-            problem.coupling * (direction * pull).sum(),
-        )
+        size = system.root.solve(direction).norm()
+        rise = problem.coupling * (direction * pull).sum()
         # At most the change that giving the mode all the mass would make.
         length = (
             (finding.excess / rise).minimum(system.root.transposed(pull).norm() / size).nan_to_num()

@@ -13,6 +13,7 @@ PARTICLES_PER_CHAIN = 16  # Fewer find a mode with a smaller basin.
 FEWEST_CHAINS, MOST_MEASURED = 8, 32
 KEPT_SAMPLE = 0.6  # In a stage of annealing. More finds a mode that appears late, in more stages.
 CLEAR_FOR = 0.5  # Of the epochs so far. Less notices a new fault sooner, in a loop that goes on.
+DEEP = 5.0  # Margins. A mode so deep is lost whatever it gains. Less rescues needless ones.
 OVERDUE = 100  # Epochs between searches in a run that never levels off.
 
 
@@ -34,15 +35,19 @@ class Verdict(NamedTuple):
 
 
 def lost_mode(
-    annealer: Annealer, cloud: Cloud, weights: Weights, particles: int, floor: float
+    annealer: Annealer, cloud: Cloud, weights: Weights, particles: int, floor: float, noise: float
 ) -> Rescue | None:
-    """Compare the cloud with the best among its own particles and fresh chains from the prior."""
+    """Compare the cloud with the best among its own particles and fresh chains from the prior.
+
+    `floor` is the Monte Carlo floor, and `noise` what it would be for independent particles.
+    """
     chains = particles // PARTICLES_PER_CHAIN
     fresh, _, _ = annealer.anneal(max(FEWEST_CHAINS, chains), KEPT_SAMPLE)
     measured = min(max(FEWEST_CHAINS, chains // 2), MOST_MEASURED)
     finding = search(annealer, cloud, weights, fresh, measured)
     if not finding.excess > finding.margin:
         return None
-    # Under the floor, the mode is not what limits the model.
+    # Under the floor, the mode is not what limits the model, unless no noise could be so deep.
+    deep = finding.excess > max(DEEP * finding.margin, noise / annealer.problem.lambda2)
     rescue = Rescue.of(annealer.problem, cloud, weights, finding)
-    return rescue if rescue.gain > floor else None
+    return rescue if deep or rescue.gain > floor else None

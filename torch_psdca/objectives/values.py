@@ -1,11 +1,13 @@
 """Estimates of P and D. The docs say in which dimensions each can be trusted."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torch_psdca.arguments import positive
+from torch_psdca.core.potential import Potential
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.ranks import Ranks
@@ -22,10 +24,12 @@ from torch_psdca.objectives.entropy import entropy
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.tensors import as_tensor
+from torch_psdca.training.binding import in_users_coordinates
 from torch_psdca.training.context import plain_mode
 from torch_psdca.training.run import Run
 
 KEPT_SAMPLE = 0.98  # In a stage of annealing. More lowers the bias of log Z, in more stages.
+FAR = 1e3  # Prior deviations, at which the growth of U is read.
 ROUNDING = 1e-5  # How far from the conjugate's domain float32 may have put a dual.
 
 
@@ -44,8 +48,13 @@ def primal(
         rows, like = _run(model, data, loss, sample_weight, 0).data, workplace(model)
         fit, particles = rows.mean_loss(rows.predicted(model)), model.particles.to(like)
         weights = model.log_weights.to(like).double().softmax(0)
-        decay = weights @ particles.double().square().sum(1)
-        return fit + float(lambda1 * decay) - lambda2 * entropy(particles, weights)
+        decay, spread = weights @ particles.double().square().sum(1), entropy(particles, weights)
+        if kind_of(model.neuron).solved:
+            # Output weights that are means stand for Gaussians around them. Either reading gives
+            # these predictions, so the lower P counts.
+            gaussians = model.out_features / 2 * math.log(math.pi * lambda2 / lambda1)
+            spread = max(spread, entropy(particles[:, : -model.out_features], weights) + gaussians)
+        return fit + float(lambda1 * decay) - lambda2 * spread
 
 
 def dual(
@@ -61,27 +70,40 @@ def dual(
 ) -> float:
     """D(g) at these `duals`, with log Z by annealing `model.num_particles` fresh particles.
 
-    The model gives the neuron, the scale and the device. Its particles are not read.
+    The model gives the neuron, the scale and the device. Its particles are not read. With free
+    output weights Z can be infinite, and D is then −∞.
     """
     lambda1, lambda2 = positive("lambda1", lambda1), positive("lambda2", lambda2)
     with plain_mode(model):
         run = _run(model, data, loss, sample_weight, seed)
-        problem = run.problem(lambda1, lambda2)
+        if solved := kind_of(model.neuron).solved:
+            problem = in_users_coordinates(run.budget, run.data, run.standard)
+            problem = replace(problem, lambda1=lambda1, lambda2=lambda2)
+        else:
+            problem = run.problem(lambda1, lambda2)
         values = _checked_duals(problem, run.data, duals, model.out_features)
         generator = stream(run.solver.seed, Purpose.DUAL_VALUE, 0, values.device)
         annealer = Annealer(problem, values, generator)
-        log_normaliser = float(annealer.anneal(model.num_particles, KEPT_SAMPLE, exact=True)[2])
-        unseen = model.particles.shape[1] - problem.feature_map.width
-        log_normaliser += unseen / 2 * math.log(2 * math.pi * problem.prior_std**2)
+        cloud, _, logs = annealer.anneal(model.num_particles, KEPT_SAMPLE, exact=True)
+        if solved and _diverges(annealer.potential, cloud.positions):
+            return -math.inf
+        unseen: int = 0 if solved else model.particles.shape[1] - problem.feature_map.width
+        log_normaliser = float(logs) + unseen / 2 * math.log(2 * math.pi * problem.prior_std**2)
         conjugates = problem.loss.conjugate(values)
         return -float(conjugates.mean()) - lambda2 * log_normaliser
 
 
-def _run(model: MeanFieldNet, data: loaders.Data, loss: LossChoice, weights: Any, seed: int) -> Run:
-    budget, solver = (
-        Budget(model, model.num_particles),
-        build_solver(kind_of(model.neuron), Ranks(model.num_particles), seed, Tuning()),
+def _diverges(potential: Potential, positions: torch.Tensor) -> bool:
+    """Whether U falls without bound along the line to any of these."""
+    far = FAR * positions / positions.norm(dim=1, keepdim=True)
+    return bool(
+        (potential.data_energy(potential.cloud(far * potential.prior_std)) < -(FAR**2) / 2).any()
     )
+
+
+def _run(model: MeanFieldNet, data: loaders.Data, loss: LossChoice, weights: Any, seed: int) -> Run:
+    budget = Budget(model, model.num_particles)
+    solver = build_solver(kind_of(model.neuron), Ranks(model.num_particles), seed, Tuning())
     source = Source.read(budget, data, loss, weights)
     return Run(budget, source, source.rows(), Standard.of(model), solver)
 

@@ -21,7 +21,7 @@ from torch_psdca.moves.posterior import Posterior, eager
 from torch_psdca.samplers.diagnosis import diagnose
 from torch_psdca.samplers.support import supported, validation_kept
 from torch_psdca.samplers.tracing import Compiled, Traced
-from torch_psdca.tensors import as_tensor
+from torch_psdca.tensors import as_tensor, warn_if_misaligned
 
 CHAINS = 4  # By default. Enough for R-hat.
 CHECK_EVERY = 100  # Steps between looks for NaN. Fewer stop sooner, and wait more for a GPU.
@@ -201,9 +201,10 @@ def _flattened(initial: Any, chains: int | None) -> tuple[Tensor, Callable[[Tens
 def _columns(data: Any, like: Tensor) -> tuple[Tensor, ...]:
     """Copies on the chains' device. Whole numbers stay whole, since they may be indices."""
     several = isinstance(data, tuple)
+    named = {f"data[{i}]": values for i, values in enumerate(data)} if several else {"data": data}
+    warn_if_misaligned(**named)
     columns = []
-    for index, values in enumerate(data if several else [data]):
-        name = f"data[{index}]" if several else "data"
+    for name, values in named.items():
         column = as_tensor(values, name)
         if column.ndim == 0 or len(column) == 0:
             raise ValueError(f"{name} has no rows")

@@ -10,7 +10,7 @@ def require_one_problem(run: Run) -> None:
             name: vars(part) for name, part in run.solver.parts.items()
         },
         "dtype": run.model.particles.dtype,
-        "memory_limit": run.budget.chunk(len(run.data.inputs)) is None,
+        "memory_limit": run.budget.limit,
     }
     run.ranks.require_same(identity(run) | settings)
     # Its rotation is exchanged now, so that a loop may log on one rank alone.

@@ -16,6 +16,7 @@ from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import branch
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.features import FeatureSet
+from torch_psdca.neurons import Kind
 from torch_psdca.records import mapped
 from torch_psdca.sharding.features import ShardedFeatures
 
@@ -26,8 +27,10 @@ LOST_PEER = re.compile(
 )
 
 
-class GroupRanks(Ranks):
-    """A process group whose models have `capacities` particles each. Building it is collective."""
+class RowRanks(Ranks):
+    """A process group in which each rank has all the particles, and rows of its own."""
+
+    share_rows = True
 
     def __init__(self, group: "dist.ProcessGroup", capacity: int) -> None:
         if not isinstance(group, dist.ProcessGroup):
@@ -36,36 +39,32 @@ class GroupRanks(Ranks):
                 f"as torch.distributed.group.WORLD, got {group!r}"
             )
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
-        self.capacities = self._everyones(capacity)
-        self.total = sum(self.capacities)
-        self.fewest = math.ceil(self.total / min(self.capacities))
-
-    def shares(self, count: int) -> list[slice]:
-        """Of `count` particles, in proportion to the capacities."""
-        ends = [count * end // self.total for end in accumulate(self.capacities, initial=0)]
-        return [slice(start, stop) for start, stop in pairwise(ends)]
-
-    def share(self, count: int) -> slice:
-        return self.shares(count)[self.rank]
-
-    def own_stream(self, generator: torch.Generator, use: int = 0) -> torch.Generator:
-        return branch(generator, self.rank + use * self.size)
+        self.total = capacity
 
     def sum(self, values: Tensor) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
+        nccl = dist.get_backend(self.group) == "nccl"
+        total = values.to("cuda" if nccl else values.device, copy=True).contiguous()
         with _explained():
             dist.all_reduce(total, group=self.group)
-        return total
+        return total.to(values.device)
 
-    def gather(self, own: Tensor, count: int | None = None) -> Tensor:
-        shares = count and self.shares(count)
-        lengths = [s.stop - s.start for s in shares] if shares else self._everyones(len(own))
-        padded = own.new_zeros(max(lengths), *own.shape[1:])
-        padded[: len(own)] = own
-        parts = [torch.empty_like(padded) for _ in lengths]
-        with _explained():
-            dist.all_gather(parts, padded, group=self.group)
-        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
+    @contextmanager
+    def reading(self) -> Iterator[Callable[[Tensor], Tensor] | None]:
+        heard: list[str] = []
+
+        def summed(values: Tensor) -> Tensor:
+            heard.extend(filter(None, self.everyones("")))
+            if heard:
+                raise ValueError(heard[0])
+            return self.sum(values)
+
+        try:
+            yield summed if self.share_rows else None
+            summed(torch.zeros(1, device="cpu"))
+        except Exception as error:
+            if not heard:
+                self.everyones(f"rank {self.rank} cannot take its rows: {error}")
+            raise
 
     def broadcast(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
@@ -94,14 +93,53 @@ class GroupRanks(Ranks):
 
     def require_same(self, values: dict[str, Any]) -> None:
         plain = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in values.items()}
-        first, *others = self._everyones(plain)
+        first, *others = self.everyones(plain)
         for rank, other in enumerate(others, 1):
             if names := [name for name in first if first[name] != other.get(name)]:
                 raise ValueError(
-                    f"ranks 0 and {rank} differ in {', '.join(names)}. Every rank must be given "
-                    "all the same rows in the same order, and make the same calls with the same "
-                    "settings"
+                    f"ranks 0 and {rank} differ in {', '.join(names)}. Every rank must make the "
+                    "same calls with the same settings. Unless they shard the rows, each must be "
+                    "given all of them, in the same order"
                 )
+
+    def everyones(self, value: T) -> list[T]:
+        values = [value] * self.size
+        with _explained():
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+
+class ParticleRanks(RowRanks):
+    """One in which each has all the rows, and `capacities` particles. Building it is collective."""
+
+    share_rows = False
+
+    def __init__(self, group: "dist.ProcessGroup", capacity: int) -> None:
+        super().__init__(group, capacity)
+        self.capacities = self.everyones(capacity)
+        self.total = sum(self.capacities)
+        self.fewest = math.ceil(self.total / min(self.capacities))
+
+    def shares(self, count: int) -> list[slice]:
+        """Of `count` particles, in proportion to the capacities."""
+        ends = [count * end // self.total for end in accumulate(self.capacities, initial=0)]
+        return [slice(start, stop) for start, stop in pairwise(ends)]
+
+    def share(self, count: int) -> slice:
+        return self.shares(count)[self.rank]
+
+    def own_stream(self, generator: torch.Generator, use: int = 0) -> torch.Generator:
+        return branch(generator, self.rank + use * self.size)
+
+    def gather(self, own: Tensor, count: int | None = None) -> Tensor:
+        shares = count and self.shares(count)
+        lengths = [s.stop - s.start for s in shares] if shares else self.everyones(len(own))
+        padded = own.new_zeros(max(lengths), *own.shape[1:])
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in lengths]
+        with _explained():
+            dist.all_gather(parts, padded, group=self.group)
+        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
     def pooled(self, own: FeatureSet, count: int) -> FeatureSet:
         return ShardedFeatures(self, count, own)
@@ -111,11 +149,23 @@ class GroupRanks(Ranks):
             return problem.cloud(own)
         return problem.cloud(self.gather(own, count)[self.own(parents)])  # Features are not sent.
 
-    def _everyones(self, value: T) -> list[T]:
-        values = [value] * self.size
-        with _explained():
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+
+def sharding(neuron: Kind, particles: int, group: "dist.ProcessGroup | None", shard: str) -> Ranks:
+    if shard not in ("particles", "rows"):
+        raise ValueError(f'shard must be "particles" or "rows", got {shard!r}')
+    if shard == "rows" and not neuron.solved:
+        raise ValueError(
+            'shard="rows" needs solved output weights, as neuron="relu" and Readout have. A '
+            "bounded neuron needs all the rows on every rank"
+        )
+    if group is None:
+        return Ranks(particles)
+    if shard == "particles" and neuron.solved:
+        raise ValueError(
+            f"{neuron!r} solves for all output weights together, so its particles cannot be shared "
+            'out. Pass shard="rows", and give each rank its own rows'
+        )
+    return (RowRanks if neuron.solved else ParticleRanks)(group, particles)
 
 
 @contextmanager

@@ -1,133 +1,30 @@
 """The regressor and the classifier."""
 
-import math
-import warnings
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.preprocessing import StandardScaler
-from sklearn.utils import check_random_state
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
 
-from torch_psdca.arguments import count, non_negative, positive
-from torch_psdca.data.arrays import sample_weights
-from torch_psdca.data.standard import REACH
-from torch_psdca.deployment.predictive import FEWEST_ROWS, Predictive
-from torch_psdca.sklearn.training import Fitted, Task
-from torch_psdca.tensors import require_unmasked
-
-MAX_EPOCHS = 200  # By default.
-
-Array = NDArray[Any]
+from torch_psdca.arguments import non_negative
+from torch_psdca.deployment.predictive import FEWEST_ROWS
+from torch_psdca.sklearn.base import Array, Estimator
 
 
-class _MeanField(BaseEstimator):  # type: ignore[misc]
-    # Those of a pickle which holds none. A fit stores its own.
-    _reach = 2.0
-    _varied: Array | float = 1.0
-    _predictive: Predictive | None = None
-
-    def __init__(
-        self,
-        *,
-        num_particles: int = 1000,
-        scale: float | None = None,
-        lambda1: float | None = None,
-        lambda2: float | None = None,
-        validation_fraction: float = 0.2,
-        max_epochs: int | None = None,
-        device: str = "cpu",
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.num_particles = num_particles
-        self.scale = scale
-        self.lambda1 = lambda1
-        self.lambda2 = lambda2
-        self.validation_fraction = validation_fraction
-        self.max_epochs = max_epochs
-        self.device = device
-        self.random_state = random_state
-
-    def _checked(self, X: Any, y: Any, sample_weight: Any, **options: bool) -> tuple[Array, ...]:
-        for name in ("scale", "lambda1", "lambda2"):
-            if getattr(self, name) is not None:
-                positive(name, getattr(self, name))
-        if non_negative("validation_fraction", self.validation_fraction) >= 1:
-            raise ValueError(f"validation_fraction must be under 1, got {self.validation_fraction}")
-        require_unmasked(X, "X")
-        require_unmasked(y, "y")
-        X, y = validate_data(self, X, y, dtype=np.float64, **options)
-        weights = 1.0 if sample_weight is None else sample_weight
-        weights = np.full(len(X), weights) if np.isscalar(weights) else weights
-        return X, y, sample_weights(weights, len(X)).numpy()
-
-    def _fit(
-        self, X: Array, y: Array, weights: Array, loss: str, outputs: int, held_out: float
-    ) -> Fitted:
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        epochs = MAX_EPOCHS if self.max_epochs is None else count("max_epochs", self.max_epochs)
-        task = Task(loss, outputs, self.num_particles, epochs, held_out, self.device, seed)
-        x, targets, kept = (torch.tensor(v[weights > 0], device="cpu") for v in (X, y, weights))
-        fitted = task.fit(x, targets, kept, self.scale, self.lambda1, self.lambda2)
-        maps, result = fitted.standard.maps, fitted.result
-        factor, self._reach = maps.input_factor.numpy(), REACH
-        # Columns that never varied count for nothing, and the others make up for them.
-        self._varied = (factor > 0) * math.sqrt(len(factor) / max((factor > 0).sum(), 1))
-        whole = self._varied * REACH / math.sqrt(len(factor))
-        spread = np.divide(whole, factor, out=np.zeros_like(factor), where=factor > 0)
-        self.scaler_ = _scaler(maps.input_centre.sum(0).numpy(), spread, len(X))
-        # In float64 a row's prediction does not depend on the rows that it is batched with.
-        self.model_ = fitted.model.cpu().double().requires_grad_(False)
-        self._predictive = fitted.predictive and fitted.predictive.cpu().double()
-        self.scale_, (self.lambda1_, self.lambda2_) = fitted.standard.scale, fitted.lambdas
-        self.converged_, self.n_iter_, self.duality_gap_, _ = result
-        if fitted.warning:
-            warnings.warn(
-                f"{type(self).__name__}'s {fitted.warning}", ConvergenceWarning, stacklevel=3
-            )
-        return fitted
-
-    def _inputs(self, X: Any) -> torch.Tensor:
-        check_is_fitted(self, "model_")
-        require_unmasked(X, "X")
-        X = validate_data(self, X, dtype=np.float64, reset=False)
-        standard = np.asarray(self.scaler_.transform(X)) * self._varied
-        return torch.tensor(standard * (self._reach / math.sqrt(X.shape[1])), device="cpu")
-
-    def _outputs(self, X: Any) -> torch.Tensor:
-        inputs = self._inputs(X)
-        outputs: torch.Tensor = self.model_(inputs)
-        return outputs
-
-
-def _scaler(centre: Array, spread: Array, rows: int) -> StandardScaler:
-    scaler = StandardScaler().fit([centre])
-    scaler.var_, scaler.scale_ = spread**2, np.where(spread > 0, spread, 1)
-    scaler.n_samples_seen_ = rows
-    return scaler
-
-
-class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, _MeanField):  # type: ignore[misc]
+class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
     """A mean-field network for one or several real targets.
 
-    It standardises inputs and targets, and chooses the settings that are not given. A first fit
-    leaves out `validation_fraction` of the rows, to calibrate the error bars on. `loss` is
-    "squared" or "huber".
+    It takes a table as it is, and chooses all settings. With `scale` or a λ given, it fits bounded
+    neurons to standardised numbers. `loss` is "squared" or "huber".
     """
-
-    _target_varied: Array | float = 1.0
 
     def __init__(
         self,
         *,
         loss: str = "squared",
-        num_particles: int = 1000,
+        num_particles: int | None = 1000,
         scale: float | None = None,
         lambda1: float | None = None,
         lambda2: float | None = None,
@@ -135,6 +32,7 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, _MeanField):  # type:
         max_epochs: int | None = None,
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
+        warm_start: bool = False,
     ) -> None:
         super().__init__(
             num_particles=num_particles,
@@ -145,6 +43,7 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, _MeanField):  # type:
             max_epochs=max_epochs,
             device=device,
             random_state=random_state,
+            warm_start=warm_start,
         )
         self.loss = loss
 
@@ -153,32 +52,32 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, _MeanField):  # type:
             raise ValueError(f'loss must be "squared" or "huber", got {self.loss!r}')
         X, y, weights = self._checked(X, y, sample_weight, multi_output=True, y_numeric=True)
         self._target_shape, y = y.shape[1:], y.reshape(len(y), -1).astype(np.float64)
-        fitted = self._fit(X, y, weights, self.loss, y.shape[1], self.validation_fraction)
-        maps = fitted.standard.maps
-        centre, spread = maps.output_centre.numpy(), maps.output_spread.numpy()
-        self.target_scaler_, self._target_varied = _scaler(centre, spread, len(y)), spread > 0
+        optimizer, self._predictive = self._fit(X, y, weights, self.loss, y.shape[1]), None
+        if np.count_nonzero(weights) >= FEWEST_ROWS:
+            self._predictive = optimizer.predictive().cpu().double()
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """With `return_std`, also the deviation of the target, which includes its noise."""
-        outputs, shape = self._outputs(X).numpy() * self._target_varied, (-1, *self._target_shape)
-        targets: Array = np.asarray(self.target_scaler_.inverse_transform(outputs)).reshape(shape)
+        inputs = self._inputs(X)
+        shape, factor, centre = (-1, *self._target_shape), 1.0, 0.0
+        if not self._raw:
+            scaler = self.target_scaler_
+            factor, centre = self._target_varied * scaler.scale_, scaler.mean_
         if not return_std:
+            targets: Array = (centre + factor * self.model_(inputs).numpy()).reshape(shape)
             return targets
         if self._predictive is None:
-            raise ValueError(
-                f"return_std needs a fit that held out at least {FEWEST_ROWS} rows. Fit again, "
-                "with more rows or a larger validation_fraction"
-            )
-        deviations = self._predictive(self._inputs(X))[1].numpy() * self._target_varied
-        return targets, (deviations * self.target_scaler_.scale_).reshape(shape)
+            raise ValueError(f"return_std needs a fit on at least {FEWEST_ROWS} rows. Fit again")
+        means, deviations = (factor * values.numpy() for values in self._predictive(inputs))
+        return (centre + means).reshape(shape), deviations.reshape(shape)
 
 
-class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
+class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """A mean-field network with the logistic loss for two classes, and cross-entropy for more.
 
-    It standardises the inputs, and chooses the settings that are not given. `class_weight` is None,
-    "balanced", or a dict from classes to weights.
+    It takes a table as the regressor does. `class_weight` is None, "balanced", or a dict from
+    classes to weights.
     """
 
     # Those of a pickle which holds none.
@@ -188,7 +87,7 @@ class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
     def __init__(
         self,
         *,
-        num_particles: int = 1000,
+        num_particles: int | None = 1000,
         scale: float | None = None,
         lambda1: float | None = None,
         lambda2: float | None = None,
@@ -197,6 +96,7 @@ class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
         class_weight: str | dict[Any, float] | None = None,
+        warm_start: bool = False,
     ) -> None:
         super().__init__(
             num_particles=num_particles,
@@ -207,6 +107,7 @@ class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
             max_epochs=max_epochs,
             device=device,
             random_state=random_state,
+            warm_start=warm_start,
         )
         self.class_weight = class_weight
 
@@ -228,7 +129,7 @@ class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
                 f"{classes[weighted].tolist()}. A classifier needs at least two"
             )
         loss, outputs = ("logistic", 1) if len(weighted) == 2 else ("cross_entropy", len(weighted))
-        self._fit(X, np.searchsorted(weighted, labels), weights, loss, outputs, 0)
+        self._fit(X, np.searchsorted(weighted, labels), weights, loss, outputs)
         self.classes_, self._weighted = classes, weighted
         return self
 
@@ -249,7 +150,8 @@ class MeanFieldClassifier(ClassifierMixin, _MeanField):  # type: ignore[misc]
 
     def _logits(self, X: Any) -> torch.Tensor:
         """A class with no weight keeps its column, at a probability of 0."""
-        outputs = self._outputs(X)
+        inputs = self._inputs(X)
+        outputs = self.model_(inputs)
         logits = np.full((len(outputs), len(self.classes_)), -np.inf)
         logits[:, self._weighted] = torch.nn.functional.pad(
             outputs, (int(outputs.shape[1] == 1), 0)

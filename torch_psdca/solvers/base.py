@@ -1,6 +1,5 @@
 """A solver is a few named phases. `transitions.py` says which of them runs an epoch."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -32,7 +31,7 @@ class Epoch:
         limit: The most coordinate steps to take.
     """
 
-    problem: Problem
+    problem: Problem[Any]
     ranks: Ranks
     tuning: Tuning
     generator: torch.Generator
@@ -65,7 +64,7 @@ class Phase(Protocol):
     def finish(self, epoch: Epoch, state: State) -> State:
         """The state to end a fit on."""
 
-    def duals(self, problem: Problem, state: State) -> Tensor:
+    def duals(self, problem: Problem[Any], state: State) -> Tensor:
         """The best estimate of the optimal g."""
 
 
@@ -87,13 +86,15 @@ class Solver(ABC):
     schedule: Callable[[int], float] | None = None
     tuning: Tuning = field(default_factory=Tuning)
 
-    def epoch(self, problem: Problem, state: State, lr: float, limit: int | None = None) -> State:
+    def epoch(
+        self, problem: Problem[Any], state: State, lr: float, limit: int | None = None
+    ) -> State:
         event = self._event(problem, state, lr)
         state = self.entered(problem, state, lr, event)
         epoch = replace(self._epoch(problem, state, lr, Purpose.EPOCH), limit=limit)
         return self._counted(problem, state, self.phases[state.phase].step(epoch, state))
 
-    def entered(self, problem: Problem, state: State, lr: float, event: Event) -> State:
+    def entered(self, problem: Problem[Any], state: State, lr: float, event: Event) -> State:
         """After any change of phase that the event calls for."""
         routine = event in (Event.EPOCH, Event.JUDGED)
         if not routine and self._held(state, lr):
@@ -106,20 +107,20 @@ class Solver(ABC):
         info, verdict = state.info._replace(judged=False, level=False), state.verdict.outdated()
         return replace(state, phase=name, held=event is Event.HELD, info=info, verdict=verdict)
 
-    def finish(self, problem: Problem, state: State, lr: float) -> State:
+    def finish(self, problem: Problem[Any], state: State, lr: float) -> State:
         return self.phases[state.phase].finish(self._epoch(problem, state, lr), state)
 
-    def duals(self, problem: Problem, state: State) -> Tensor:
+    def duals(self, problem: Problem[Any], state: State) -> Tensor:
         return self.phases[state.phase].duals(problem, state) if state.epoch else state.duals
 
-    def verified(self, problem: Problem, state: State, lr: float, tol: float | None) -> State:
+    def verified(self, problem: Problem[Any], state: State, lr: float, tol: float | None) -> State:
         """After the checks that are due because the state looks converged."""
         return state
 
     def converged(self, state: State, tol: float | None) -> bool:
         return state.info.level and (tol is None or state.info.gap < tol)
 
-    def obstacle(self, problem: Problem, state: State) -> str | None:
+    def obstacle(self, problem: Problem[Any], state: State) -> str | None:
         """Why a state that looks converged cannot be trusted, and what to change."""
         return None
 
@@ -152,34 +153,40 @@ class Solver(ABC):
         """Whether some rows of an epoch have been updated, and others not."""
         return False
 
-    def period(self, problem: Problem) -> int:
+    def period(self, problem: Problem[Any]) -> int:
         """The row updates in an epoch."""
         return problem.rows
 
     @abstractmethod
-    def is_stiff(self, problem: Problem, state: State) -> bool:
+    def counts(self, problem: Problem[Any], phase: str) -> tuple[int, int]:
+        """The particles that move in this phase, and the most that the model pools."""
+
+    @abstractmethod
+    def is_stiff(self, problem: Problem[Any], state: State) -> bool:
         """Whether the particles are too few to be re-weighted."""
 
     @abstractmethod
-    def update_rows(self, problem: Problem, state: State, rows: Tensor, lr: float) -> State:
+    def update_rows(self, problem: Problem[Any], state: State, rows: Tensor, lr: float) -> State:
         """Update these rows' duals, resampling whenever an epoch's worth has been updated."""
 
     @abstractmethod
-    def adopt(self, problem: Problem, state: State, positions: Tensor, weights: Weights) -> State:
+    def adopt(
+        self, problem: Problem[Any], state: State, positions: Tensor, weights: Weights
+    ) -> State:
         """The state from which a first epoch goes on from these particles."""
 
     @abstractmethod
-    def at_prior(self, problem: Problem, state: State) -> State:
+    def at_prior(self, problem: Problem[Any], state: State) -> State:
         """A stand-in for the state before the first step, which has no particles to measure."""
 
     @abstractmethod
-    def predictions(self, problem: Problem, state: State) -> Tensor:
+    def predictions(self, problem: Problem[Any], state: State) -> Tensor:
         """The model's, on the training rows."""
 
     @abstractmethod
-    def certify(self, problem: Problem, state: State, replica: Replica) -> Certificate: ...
+    def certify(self, problem: Problem[Any], state: State, replica: Replica) -> Certificate: ...
 
-    def _event(self, problem: Problem, state: State, lr: float) -> Event:
+    def _event(self, problem: Problem[Any], state: State, lr: float) -> Event:
         if not state.active and problem.rows * self.ranks.total <= self.tuning.free_features:
             return Event.SMALL_START
         if state.lambdas != problem.lambdas or state.held != self._held(state, lr):
@@ -191,20 +198,17 @@ class Solver(ABC):
         may_stay = REWEIGHT in self.phases and state.phase in (START, REWEIGHT)
         return may_stay and (TRAVEL not in self.phases or not lr)
 
-    def _counted(self, problem: Problem, old: State, new: State) -> State:
+    def _counted(self, problem: Problem[Any], old: State, new: State) -> State:
         verdict = new.verdict if new.active == old.active else new.verdict.outdated()
         return replace(new, epoch=new.epoch + 1, lambdas=problem.lambdas, verdict=verdict)
 
     def _epoch(
-        self, problem: Problem, state: State, lr: float, purpose: Purpose = Purpose.EPOCH
+        self, problem: Problem[Any], state: State, lr: float, purpose: Purpose = Purpose.EPOCH
     ) -> Epoch:
-        room = self.ranks.total
-        share = {TRAVEL: self.tuning.travellers, POOL: 1 / self.tuning.snapshots}
-        fewest = max(FEWEST_MOVING, self.tuning.free_features // problem.rows)
-        count = min(max(math.ceil(share.get(state.phase, 1) * room), fewest), room)
+        count, room = self.counts(problem, state.phase)
         if self.schedule is not None:  # It leaves no room for snapshots.
             wanted = positive(f"particle_schedule({state.epoch})", self.schedule(state.epoch))
-            count = room = max(1, min(int(wanted), room))
+            count = room = max(1, min(int(wanted), self.ranks.total))
         count, room = max(count, self.ranks.fewest), max(room, self.ranks.fewest)
         generator = stream(self.seed, purpose, state.epoch, problem.device)
         return Epoch(problem, self.ranks, self.tuning, generator, lr, count, room)

@@ -1,6 +1,7 @@
-"""Turns the optimizer's arguments into a solver: the tuned path, Algorithm 2, or a mix."""
+"""Turns the optimizer's arguments into a solver: the paper's, one of ours, or a mix."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.core.ranks import Ranks
@@ -13,6 +14,8 @@ from torch_psdca.solvers.base import Phase, Solver
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.bounded.solver import ParticleSDCA
 from torch_psdca.solvers.bounded.transport import Pool, Travel
+from torch_psdca.solvers.solved import phases as solved
+from torch_psdca.solvers.solved.solver import SolvedWeights
 from torch_psdca.solvers.transitions import POOL, REWEIGHT, TRAVEL
 from torch_psdca.solvers.tuning import Tuning
 
@@ -35,6 +38,22 @@ def build_solver(
     if not (particle_schedule is None or callable(particle_schedule)):
         raise TypeError("particle_schedule must be a function from the epoch to a particle count")
     update, own_seed = _dual_update(dual_update, resample_every), resolve_seed(seed)
+    seed = ranks.on_first(lambda: own_seed)
+    common: dict[str, Any] = {
+        "ranks": ranks,
+        "seed": seed,
+        "schedule": particle_schedule,
+        "tuning": tuning,
+    }
+    if neuron.solved:
+        if sampler is not None or not isinstance(update, Newton):
+            raise ValueError(
+                f"sampler and dual_update cannot apply to {neuron!r}: its duals are solved exactly "
+                "at every step, between moves of its own. The paper's algorithms need a bounded "
+                'neuron, such as "tanh"'
+            )
+        own: dict[str, Phase] = {TRAVEL: solved.Travel(), POOL: solved.Pool()}
+        return SolvedWeights(**common, phases=own, parts={}, rotates=neuron.closed_form)
     newton, tuned = isinstance(update, Newton), sampler is None
     sampler = sampler or Momentum(leapfrog_steps=tuning.leapfrog_steps)
     reweight = Reweight(sampler, update, tuned or newton, newton and tuning.calibration)
@@ -42,13 +61,10 @@ def build_solver(
     if tuned and newton and neuron.closed_form and tuning.transport:
         phases |= {TRAVEL: Travel(), POOL: Pool()}
     return ParticleSDCA(
-        ranks=ranks,
-        seed=ranks.on_first(lambda: own_seed),
+        **common,
         phases=phases,
         parts={"sampler": sampler, "dual_update": update},
         rotates=tuned and neuron.closed_form,
-        schedule=particle_schedule,
-        tuning=tuning,
         reweight=reweight,
         rescues=tuned,
     )

@@ -22,6 +22,7 @@ class Info(NamedTuple):
         judged: Whether the phase has just ended a stretch, after which another may take over.
         level: Whether the predictions have stopped drifting.
         steady: Whether little is left to gain.
+        response: How far the particles' motion makes a prediction follow its own target.
     """
 
     gap: float = 0.0
@@ -34,6 +35,7 @@ class Info(NamedTuple):
     level: bool = False
     steady: bool = False
     resolution: float = 0.0
+    response: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,5 +80,5 @@ class State:
 
     def to(self, like: Tensor) -> "State":
         """On `like`'s device, and but for what must be float64, in its dtype."""
-        narrow = ("positions", "velocity", "stiffness", "steps", "basis")
+        narrow = ("positions", "velocity", "stiffness", "steps", "basis", "force", "curvature")
         return mapped(self, lambda name, values: values.to(like if name in narrow else like.device))

@@ -1,6 +1,7 @@
 """Warns, once each, where a run has left what its mathematics or its user assumes."""
 
 import warnings
+from typing import Any
 
 import torch
 
@@ -8,7 +9,7 @@ from torch_psdca.checks.exploration import steepest_column
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import normal
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.feature_maps.chunked import unchunked
+from torch_psdca.feature_maps import Autograd
 from torch_psdca.model import MeanFieldNet, is_trained
 from torch_psdca.neurons import kind_of
 from torch_psdca.solvers.state import State
@@ -20,12 +21,12 @@ BOUND_EVERY = 8  # Epochs between checks of a user's neuron. Fewer wait more for
 class Assumptions:
     def __init__(self, model: MeanFieldNet, columns: Names) -> None:
         self._model, self._columns, self._neuron = model, columns, kind_of(model.neuron)
-        self.restored = False  # Whether the optimizer's own state was loaded.
+        self.afresh = False  # Whether the run knows that it replaces a trained model's particles.
         self._said: set[str] = set()
         self._lambdas: tuple[float, float] | None = None
 
     def before_start(self) -> None:
-        if is_trained(self._model) and not self.restored:
+        if not self.afresh and is_trained(self._model):
             self._say(
                 "afresh",
                 "this optimizer starts afresh, and replaces the trained or loaded particles with "
@@ -41,7 +42,7 @@ class Assumptions:
                 "them and moves them all the same. To freeze the model, do not call step or fit",
             )
         if self._lambdas is None:
-            self._check_independence(problem)
+            self._check_independence(problem, data)
         if self._lambdas != problem.lambdas:
             self._lambdas = problem.lambdas
             self._say("steep", self.unexplorable(problem, data))
@@ -49,10 +50,13 @@ class Assumptions:
             self.bounded(problem, state)
 
     def unexplorable(self, problem: Problem, data: TrainingSet) -> str | None:
-        if (column := steepest_column(problem, data.inputs)) is None:
+        if (
+            self._neuron.solved
+            or (column := steepest_column(problem, inputs := data.inputs.whole())) is None
+        ):
             return None
         name = f"{column} ({self._columns[column]!r})" if self._columns else column
-        size = float(data.inputs[:, column].double().square().mean().sqrt())
+        size = float(inputs[:, column].double().square().mean().sqrt())
         return (
             f"The inputs are too large for the particles to explore, so the gap may be far too "
             f"small. The largest is column {name}, counted from 0, with values of about {size:.2g} "
@@ -62,7 +66,7 @@ class Assumptions:
 
     def bounded(self, problem: Problem, state: State, always: bool = False) -> bool:
         """Whether the neuron has stayed within ±1. It warns the first time, or `always`."""
-        if self._neuron.closed_form:
+        if self._neuron.closed_form or self._neuron.solved:
             return True
         blocks = problem.cloud(state.positions).features.blocks()
         peak = float(torch.stack([block.activations.abs().max() for _, block in blocks]).max())
@@ -72,15 +76,16 @@ class Assumptions:
             self._say(
                 "bound",
                 f"the neuron has left its bound of ±1, and reaches {peak:.3g}. The certificate "
-                "relies on that bound, so it gives no prediction_error. Bound the neuron, and use "
-                "the model's scale for larger outputs",
+                "relies on that bound, so it gives no prediction_error. Bound the neuron and use "
+                "the model's scale for larger outputs, or pass Readout(neuron)",
             )
         return "bound" not in self._said
 
-    def _check_independence(self, problem: Problem) -> None:
+    def _check_independence(self, problem: Problem[Any], data: TrainingSet) -> None:
         if self._neuron.closed_form:
             return
-        feature_map = unchunked(problem.feature_map).on_rows(slice(24))
+        inputs = next(iter(data.inputs))[:24].to(problem.feature_map.inputs)
+        feature_map = Autograd(self._neuron, inputs, self._model.out_features, 1.0)
         generator = torch.Generator(feature_map.inputs.device).manual_seed(0)
         draws = problem.prior_std * normal((24, feature_map.width), feature_map.inputs, generator)
         whole = feature_map.features(draws).dense()[:16, :16]

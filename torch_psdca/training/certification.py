@@ -16,6 +16,9 @@ from torch_psdca.solvers.replica import SecondRun
 from torch_psdca.training.binding import bind
 from torch_psdca.training.run import Run
 
+PACE = 0.6  # Of the second run's steps. Less leaves it less bias, and takes more of them.
+DRIFT = 0.5  # What it may drift, beside the first. Less shows a slow approach, in more epochs.
+
 
 def certificate(run: Run, problem: Problem) -> Certificate:
     state = run.state if run.state.active else run.solver.at_prior(problem, run.state)
@@ -25,13 +28,18 @@ def certificate(run: Run, problem: Problem) -> Certificate:
     # The first run has searched for lost modes, and so does the certificate.
     tuning = replace(run.solver.tuning, searches=False)
     tuning = tuning if sound else replace(tuning, replica_epochs=0)
-    # Its predictions are averaged over a window, so half the particles will do.
-    ranks = Ranks(max(run.ranks.total // 2, min(run.ranks.total, 2 * FEWEST_MOVING)))
-    solver = build_solver(kind_of(run.model.neuron), ranks, seed, tuning)
-    second = problem
+    neuron, total = kind_of(run.model.neuron), run.ranks.total
+    if neuron.solved:  # Shorter steps show the bias of the run's own.
+        ranks, tuning = (
+            run.ranks,
+            replace(tuning, pace=PACE, drift=DRIFT, replica_epochs=2 * tuning.replica_epochs),
+        )
+    else:  # Its predictions are averaged, so half the particles will do.
+        ranks = Ranks(max(total // 2, min(total, 2 * FEWEST_MOVING)))
+    solver, second = build_solver(neuron, ranks, seed, tuning), problem
     if solver.rotates and not run.solver.rotates:
-        inputs = problem.feature_map.inputs
-        second = problem.through(bind(run.budget, inputs, run.scale, principal_directions(inputs)))
+        basis = principal_directions(problem.feature_map.inputs)
+        second = problem.through(bind(run.budget, ranks, run.data, run.standard, basis).feature_map)
     replica = SecondRun(solver, second, run.data.shares.to(state.duals))
     result = run.solver.certify(problem, state, replica)
     if cause:

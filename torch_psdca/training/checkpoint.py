@@ -49,10 +49,8 @@ class Checkpoint:
             schema.check(run, optimizer)
             saved = optimizer["param_groups"][0] | {"seed": optimizer[schema.KEY]["seed"]}
             here = self.optimizer.param_groups[0] | {"seed": run.solver.seed}
-            ahead, lambdas = (
-                optimizer[schema.KEY]["state"]["epoch"] > run.state.epoch,
-                ("lambda1", "lambda2"),
-            )
+            ahead = optimizer[schema.KEY]["state"]["epoch"] > run.state.epoch
+            lambdas = ("lambda1", "lambda2")
         ours = not ahead and (saved["lambda1"], saved["lambda2"]) in run.lambdas
         fixed = (
             [name for name in lambdas if name in given]

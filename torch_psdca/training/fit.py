@@ -81,7 +81,7 @@ class Fit:
         run, record = self.run, self.run.record(self.settings()[0])
         if self.validation is None:
             return record
-        key = self.validation.fingerprint(), id(run.standard)
+        key = run.fingerprint.digest, id(run.standard)
         if key not in self._held_out:
             self._held_out.clear()
             self._held_out[key] = self.validation.held_out(run.standard)
@@ -92,7 +92,7 @@ class Fit:
 
     def _result(self, history: list[Record | Validated]) -> tuple[FitResult, str | None]:
         state, solver, (problem, lr) = self.run.state, self.run.solver, self.settings()
-        cause = self.run.obstacle(problem)
+        cause = self.run.obstacle(problem) if lr else "lr=0 leaves the duals alone. Set it to 1"
         if solver.converged(state, self.tol):
             warning = cause and f"fit did not converge, though its progress has ended. {cause}"
         else:

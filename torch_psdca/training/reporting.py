@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from torch_psdca.progress import progress
 from torch_psdca.training.record import Record, Validated
 from torch_psdca.training.run import Run
@@ -56,8 +58,8 @@ def reporter(
 class Logbook:
     """Writes a run to TensorBoard, at most once for each writer, tag and epoch.
 
-    A resumed run repeats its last epochs exactly, so it skips those that the writer's folder holds
-    already. Purging them instead would also hide the user's own curves, whose steps are not epochs.
+    A resumed run skips the epochs that the writer's folder holds already with the same values.
+    Purging them instead would also hide the user's own curves, whose steps are not epochs.
     """
 
     def __init__(self, resumed: bool = False) -> None:
@@ -69,8 +71,11 @@ class Logbook:
 
     def write(self, writer: "SummaryWriter", run: Run, record: Record | Validated) -> None:
         if writer is not self._writer:
-            self._writer, self._logged = writer, _logged(writer) if self.resumed else set()
+            self._writer, self._logged = writer, set[tuple[str, int]]()
+            self._marks, self._earlier = _logged(writer) if self.resumed else (set(), set())
         scalars, step = {MARK: None} | record._asdict() | {"epoch": None}, record.epoch
+        if (step, float(np.float32(record.gap_floor))) in self._marks:
+            self._logged |= {entry for entry in self._earlier if entry[1] == step}
         weights = {"weights": run.state.weights.values} if step else {}
         histograms = weights | {"duals": run.state.duals}
         for add, entries in ((writer.add_scalar, scalars), (writer.add_histogram, histograms)):
@@ -80,8 +85,8 @@ class Logbook:
                     self._logged.add((tag, step))
 
 
-def _logged(writer: "SummaryWriter") -> set[tuple[str, int]]:
-    """The tags and steps in the writer's folder, at the steps that are our epochs."""
+def _logged(writer: "SummaryWriter") -> tuple[set[tuple[int, float]], set[tuple[str, int]]]:
+    """The steps and values of MARK in the writer's folder, and all its tags and steps."""
     # Imported here, because TensorBoard is slow to import and most runs never read it back.
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -94,4 +99,5 @@ def _logged(writer: "SummaryWriter") -> set[tuple[str, int]]:
         for tag in events.Tags()[kind]
         for event in read(tag)
     }
-    return {(tag, step) for tag, step in found if (MARK, step) in found}
+    marks = events.Scalars(MARK) if MARK in events.Tags()["scalars"] else []
+    return {(event.step, event.value) for event in marks}, found

@@ -2,6 +2,8 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,18 +11,18 @@ from torch import Tensor
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
+from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.memory import Budget, alike, workplace
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.feature_maps.rotation import all_directions, principal_directions
-from torch_psdca.model import MeanFieldNet, is_trained, trained_columns, with_particles
+from torch_psdca.model import MeanFieldNet, columns_of, is_trained, with_particles
 from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.state import State
 from torch_psdca.solvers.transitions import Event
 from torch_psdca.tensors import require_same_columns
+from torch_psdca.training import binding
 from torch_psdca.training.assumptions import Assumptions
-from torch_psdca.training.binding import bind
 from torch_psdca.training.context import require_full_precision
 from torch_psdca.training.record import Record
 from torch_psdca.training.writing import Writer
@@ -48,11 +50,11 @@ class Run:
     ) -> None:
         self.model, self.budget, self.source, self.solver = budget.model, budget, source, solver
         self.ranks, self.warm = solver.ranks, warm
-        self.assumptions = Assumptions(self.model, source.input_names)
+        self.assumptions = Assumptions(self.model, source.model_columns.names)
         self.lambdas: set[tuple[float, float]] = set()
         self.standard, self.data = standard, source.checked(rows, standard)
-        self.fingerprint = self._rows_at = source.fingerprint()
-        duals = rows.loss.targets.new_zeros(len(rows.loss), self.model.out_features)
+        self.fingerprint = self._rows_at = self.present_backbone()
+        duals = rows.loss.targets.new_zeros(len(rows), self.model.out_features)
         self.restore(State.initial(duals), None, solver.seed, 0)
 
     @property
@@ -64,17 +66,26 @@ class Run:
         self.state, self.basis, self.idle_steps = self.own(whole), basis, idle_steps
         self.solver = replace(self.solver, seed=seed)
         self.lambdas.add(whole.lambdas)
-        self.writer = Writer(self.model, self.source.input_names)
-        self._bound: Problem | None = None
+        self.writer = Writer(self.model, self.source.model_columns)
+        self._bound: Problem[Any] | None = None
         self._loss: Tensor | None = None
+
+    def present_backbone(self) -> Fingerprint:
+        return Fingerprint.of(self.source.backbone, self.source.given.inputs, self.model)
+
+    def sample(self, rows: TrainingSet) -> TrainingSet:
+        """Of all ranks' rows, in memory."""
+        return binding.sample(self.budget, self.ranks, rows)[0]
 
     def restandardise(self, standard: Standard | None) -> None:
         """Take the rows again, under this standardisation and the backbone as it is."""
         rows = self.source.rows()
         self.standard, self.data = standard, rows if standard is None else standard.apply(rows)
-        self._rows_at, self._bound = self.source.fingerprint(), None
+        self._rows_at, self._bound = self.present_backbone(), None
 
-    def prepare(self, lambda1: float, lambda2: float, lr: float, follow: bool = True) -> Problem:
+    def prepare(
+        self, lambda1: float, lambda2: float, lr: float, follow: bool = True
+    ) -> Problem[Any]:
         """The problem for the next step, with the state brought up to it."""
         self.start_warm(lambda1, lambda2)
         if not self.state.active:
@@ -91,24 +102,23 @@ class Run:
         """If the backbone has changed, move the run to its new outputs."""
         if self.source.backbone is None:
             return
-        fingerprint = self.ranks.on_first(self.source.fingerprint)
-        if fingerprint == self.fingerprint:
-            if fingerprint != self._rows_at and self.ranks.size == 1:  # It was loaded after us.
+        present = self.present_backbone()
+        if self.ranks.on_first(lambda: present.matches(self.fingerprint)):
+            # It may have been loaded after us.
+            if self.ranks.on_first(lambda: not present.matches(self._rows_at)):
                 self.restandardise(self.standard)
             return
         rows, following = self.source.rows(), copy.copy(self)  # An error must leave us as we are.
-        if self.ranks.size > 1:
-            self.ranks.require_same({"the backbone": self.source.fingerprint()})
-        following.fingerprint = following._rows_at = fingerprint
-        if self.standard is not None:
-            following.standard = self.standard.following(rows) if rescale else self.standard
-            rows = following.standard.apply(rows)
+        self.ranks.require_same({"the backbone": present.digest})
+        following.fingerprint = following._rows_at = present
+        if self.standard is not None and rescale:
+            following.standard = self.standard.sharing(self.sample(rows).inputs.whole())
+        rows = rows if following.standard is None else following.standard.apply(rows)
         following.data, following.basis, following._bound = rows, None, None
         problem, state = following.problem(lambda1, lambda2), following.state
         if state.active and self.basis is not None and following.basis is not None:
-            tails = torch.eye(state.positions.shape[1] - len(self.basis), device=self.basis.device)
-            turn = torch.block_diag(self.basis.T @ following.basis.to(self.basis), tails)
-            state = state.map_particles(lambda values: values @ turn.to(values))
+            turn = self.basis.T @ following.basis.to(self.basis)
+            state = state.map_particles(partial(_turned, turn))
         if state.active:
             following.state = self.solver.entered(problem, state, lr, Event.NEW_INPUTS)
         vars(self).update(vars(following))
@@ -118,7 +128,7 @@ class Run:
         model = self.model
         if self.state.active or not (self.warm and is_trained(model)):
             return
-        require_same_columns(self.source.input_names, trained_columns(model), "x")
+        require_same_columns(self.source.model_columns.names, columns_of(model).names, "x")
         self.restandardise(Standard.of(model))  # It may have been loaded since we were built.
         self.basis, self.fingerprint = None, self._rows_at
         problem, like = self.problem(lambda1, lambda2), workplace(model)
@@ -142,22 +152,27 @@ class Run:
         own = self.model.particles.detach(), self.model.log_weights
         return with_particles(self.model, *(self.ranks.gather(t, self.ranks.total) for t in own))
 
-    def problem(self, lambda1: float, lambda2: float) -> Problem:
+    def problem(self, lambda1: float, lambda2: float) -> Problem[Any]:
         """The problem on the model's present device and dtype. The state follows it there."""
         like, bound = workplace(self.model), self._bound.feature_map if self._bound else None
         if bound is None or not alike(bound.inputs, like) or bound.scale != self.scale:
             require_full_precision(self.model)
-            self.budget.require_room(len(self.data.loss))
-            inputs = self.data.inputs.to(like)
+            self.budget.require_room(len(self.data))
             if self.basis is None and self.solver.rotates:
-                self.basis = self._directions(inputs)
-            feature_map = bind(self.budget, inputs, self.scale, self.basis)
-            self._bound = Problem(feature_map, self.data.loss.to(like), lambda1, lambda2)
+                self.basis = self._directions()
+            self._bound = binding.bind(
+                self.budget, self.ranks, self.data, self.standard, self.basis
+            )
             self.state = self.state.to(like)
         assert self._bound is not None
-        return replace(self._bound, lambda1=lambda1, lambda2=lambda2)
+        problem = replace(self._bound, lambda1=lambda1, lambda2=lambda2)
+        if self.state.active and self.state.own is None:  # It was stored with its rows elsewhere.
+            stored = self.state
+            adopted = self.solver.adopt(problem, stored, stored.positions, stored.weights)
+            self.state = replace(adopted, work=stored.work, info=stored.info._replace(level=False))
+        return problem
 
-    def commit(self, problem: Problem, state: State, idle_steps: int = 0) -> None:
+    def commit(self, problem: Problem[Any], state: State, idle_steps: int = 0) -> None:
         """Make `state` the current one, and show it in the model."""
         # Exchanged now, so that a loop may log on one rank alone.
         loss = self._mean_loss(problem, state) if self.ranks.size > 1 else None
@@ -177,13 +192,13 @@ class Run:
             write()  # Ctrl-C must not leave new particles with old weights.
             raise
 
-    def obstacle(self, problem: Problem) -> str | None:
+    def obstacle(self, problem: Problem[Any]) -> str | None:
         """Why a state that looks converged cannot be trusted, and what to change."""
         self.assumptions.bounded(problem, self.state)
         cause = self.solver.obstacle(problem, self.state)
         return self.assumptions.unexplorable(problem, self.data) or cause
 
-    def record(self, problem: Problem) -> Record:
+    def record(self, problem: Problem[Any]) -> Record:
         state = self.state if self.state.active else self.solver.at_prior(problem, self.state)
         loss = self._mean_loss(problem, state) if self._loss is None else self._loss
         mean, sample_size = torch.stack(
@@ -201,12 +216,16 @@ class Run:
             gradient_evaluations=state.work,
         ).in_phase(state.phase)
 
-    def _mean_loss(self, problem: Problem, state: State) -> Tensor:
+    def _mean_loss(self, problem: Problem[Any], state: State) -> Tensor:
         return problem.mean(problem.loss.value(self.solver.predictions(problem, state)))
 
-    def _directions(self, inputs: Tensor) -> Tensor:
-        """Eigenvectors are not unique, so only one rank finds them."""
+    def _directions(self) -> Tensor:
         if not self.solver.tuning.rotation:
-            return torch.eye(inputs.shape[1] + 1, dtype=inputs.dtype, device="cpu")
-        directions = principal_directions if self.source.backbone is None else all_directions
-        return self.ranks.on_first(lambda: directions(inputs).to("cpu", inputs.dtype))
+            return torch.eye(self.model.in_features + 1, device="cpu")
+        kind = self.standard is not None, self.source.backbone is not None
+        return binding.directions(self.budget, self.ranks, self.data, *kind)
+
+
+def _turned(turn: Tensor, values: Tensor) -> Tensor:
+    heads, tails = values.tensor_split([len(turn)], 1)
+    return torch.cat([heads @ turn.to(values), tails], 1)

@@ -7,24 +7,31 @@ versions in `migrations.py`.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_psdca.checks.drift import Drift
 from torch_psdca.core.weights import Weights
+from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.standard import Standard
+from torch_psdca.model import is_trained
 from torch_psdca.modes.watch import Verdict
 from torch_psdca.neurons import kind_of
-from torch_psdca.records import members
+from torch_psdca.records import mapped, members
 from torch_psdca.solvers.bounded.dynamics import Motion
 from torch_psdca.solvers.bounded.metric import Metric
 from torch_psdca.solvers.bounded.nystrom import Nystrom
 from torch_psdca.solvers.bounded.reweighting import Reweighting
 from torch_psdca.solvers.bounded.transport import Pooling, Travelling
+from torch_psdca.solvers.solved.dynamics import Particles
+from torch_psdca.solvers.solved.phases import Solved
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.training.migrations import Stored, migrated
 from torch_psdca.training.run import Run
+from torch_psdca.training.sealed import Sealed, opened
 
 VERSION = 4
 KEY = "psdca"
@@ -41,7 +48,10 @@ RECORDS: dict[str, type] = {
     "motion": Motion,
     "metric": Metric,
     "nystrom": Nystrom,
+    "solved": Solved,
+    "particles": Particles,
 }
+BY_ROW = ("duals", "predictions", "snapshots", "total", "squares", "previous")
 _NAMES = {kind: name for name, kind in RECORDS.items()}
 
 
@@ -52,10 +62,12 @@ def store(run: Run) -> Stored:
         "identity": identity(run),
         "seed": run.solver.seed,
         "idle_steps": run.idle_steps,
+        "trained": is_trained(run.model),
         "standardisation": run.standard and run.standard.stored(),
-        "backbone": run.fingerprint,
+        "backbone": run.fingerprint.digest,
         "basis": stored(run.basis),
         "state": stored(run.whole(run.state)),
+        "rows": _stored_rows(run) if kind_of(run.model.neuron).solved else None,
     }
 
 
@@ -71,9 +83,9 @@ def check(run: Run, state_dict: Stored) -> None:
     differences = [
         "the data's values or their order, or the weights in the loss"
         if name == "data"
-        else f"{name} ({theirs[name]} in the checkpoint, {value} here)"
+        else f"{name} ({theirs.get(name)} in the checkpoint, {value} here)"
         for name, value in identity(run).items()
-        if theirs[name] != value
+        if theirs.get(name) != value
     ]
     if differences:
         listed = "; ".join(differences)
@@ -84,7 +96,12 @@ def restore(run: Run, saved: Stored) -> None:
     """Nothing changes unless all of it is sound."""
     state, basis = restored_state(saved["state"]), restored(saved["basis"])
     seed, idle_steps = saved["seed"], saved["idle_steps"]
-    width = run.model.particles.shape[1] - (0 if basis is None else len(basis) - basis.shape[1])
+    maps, model, neuron = saved.get("standardisation"), run.model, kind_of(run.model.neuron)
+    standard = Standard.restored(maps) if maps else None
+    inputs = len(standard.maps.input_factor) if standard else model.in_features
+    width = neuron.num_parameters(inputs, model.out_features) + neuron.solved * model.out_features
+    width -= 0 if basis is None else len(basis) - basis.shape[1]
+    state = _restored_rows(run, state, saved["rows"]) if neuron.solved else state
     shapes = {
         "duals": (state.duals, run.state.duals.shape),
         "positions": (state.positions, (state.active, width if state.active else 0)),
@@ -93,26 +110,23 @@ def restore(run: Run, saved: Stored) -> None:
     for name, (values, shape) in shapes.items():
         if values.shape != shape or not values.isfinite().all():
             raise ValueError(f"the state_dict is damaged: its {name} are misshapen or not finite")
-    maps = saved.get("standardisation")
-    if maps or run.source.backbone is not None:
-        run.restandardise(Standard.restored(maps) if maps else None)
+    if standard or run.source.backbone is not None:
+        run.restandardise(standard)
     run.restore(state, basis, seed, idle_steps)
-    run.fingerprint = saved.get("backbone")
+    run.fingerprint = Fingerprint(saved.get("backbone"))
+    run.assumptions.afresh |= not saved.get("trained")  # Its model's state only looks trained.
 
 
 def wrap(state_dict: Stored, saved: Stored) -> None:
-    """Put a stored run in the optimizer's `state_dict`.
-
-    `torch.distributed.checkpoint` keeps only `state`, and looks into anything there but a tuple.
-    """
-    state_dict[KEY], state_dict["state"] = saved, {0: {KEY: (saved,)}}
+    """Put a stored run in the optimizer's `state_dict`."""
+    state_dict[KEY], state_dict["state"] = saved, {0: {KEY: Sealed(saved)}}
 
 
 def unwrap(state_dict: Stored) -> Stored:
     entries = [entry[KEY] for entry in state_dict.get("state", {}).values() if KEY in entry]
-    if KEY not in state_dict and not any(entries):
+    if KEY not in state_dict and not entries:
         raise ValueError(f"this is not the state_dict of a PSDCA optimizer: it lacks {KEY!r}")
-    saved: Stored = state_dict[KEY] if KEY in state_dict else entries[0][0]
+    saved: Stored = state_dict[KEY] if KEY in state_dict else opened(entries[0])
     return saved
 
 
@@ -126,26 +140,29 @@ def whole() -> Iterator[None]:
 
 def identity(run: Run) -> Stored:
     """A loss's factors are in the data's digest."""
-    model = run.model
+    model, given = run.model, run.source.given
+    neuron, rows = kind_of(model.neuron), sum(run.ranks.row_holders(len(given)))
+    # Solved output weights have no state that must follow a row, so they resume in any order.
+    data = given.fingerprint(inputs=run.source.backbone is None) if neuron.solved else None
     return {
-        "rows": len(run.data.loss),
+        "rows": rows,
         "in_features": model.in_features,
         "out_features": model.out_features,
         "num_particles": run.ranks.total,
-        "parameters per particle": model.particles.shape[1],
+        "parameters per particle": neuron.num_parameters(model.in_features, model.out_features),
         "scale": model.scale if run.standard is None else "auto",
         "backbone": run.source.backbone is not None,
-        "neuron": kind_of(model.neuron).name,
+        "neuron": neuron.name,
         "loss": run.source.given.loss.base.name,
         **{name: part.name for name, part in run.solver.parts.items()},
-        "data": run.source.given.digest,
+        "data": given.digest if data is None else int(run.ranks.sum_over_rows(data)),
     }
 
 
 def stored(value: Any) -> Any:
-    """A copy, with a dict for each record."""
+    """A copy on the CPU, with a dict for each record."""
     if (found := members(value)) is None:
-        return value.clone() if isinstance(value, Tensor) else value
+        return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
     return {"record": _NAMES[type(value)]} | {name: stored(part) for name, part in found.items()}
 
 
@@ -159,3 +176,26 @@ def restored(value: Any) -> Any:
 def restored_state(saved: Stored) -> State:
     state: State = restored(saved) if "record" in saved else migrated(saved)
     return state
+
+
+def _stored_rows(run: Run) -> list[tuple[str, list[Tensor]]]:
+    """For each rank, the digest of its rows. If there are several, also its tensors by row."""
+    own: list[Tensor] = []
+
+    def collect(name: str, values: Tensor) -> Tensor:
+        own.extend([values.cpu()] * (name in BY_ROW and run.ranks.size > 1))
+        return values
+
+    mapped(run.state, collect)
+    return run.ranks.everyones((run.source.given.digest, own))
+
+
+def _restored_rows(run: Run, state: State, saved: list[tuple[str, list[Tensor]]]) -> State:
+    """If the rows lie otherwise than they did, only the particles are kept."""
+    own = dict(saved).get(run.source.given.digest)
+    if not all(run.ranks.everyones(own is not None)):
+        return replace(state, duals=torch.zeros_like(run.state.duals), own=None)
+    parts = iter(own or ())
+    return mapped(
+        state, lambda name, values: next(parts).clone() if own and name in BY_ROW else values
+    )

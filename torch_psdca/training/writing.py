@@ -1,27 +1,29 @@
 """Shows a run's particles and standardisation in the user's model."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_psdca.columns import Columns
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import MeanFieldNet, mark_written
-from torch_psdca.tensors import Names
+from torch_psdca.feature_maps.hidden import Hidden
+from torch_psdca.model import MeanFieldNet, mark_written, resize
 
 
 class Writer:
     """It writes only what has changed since its last call."""
 
-    def __init__(self, model: MeanFieldNet, columns: Names) -> None:
+    def __init__(self, model: MeanFieldNet, columns: Columns) -> None:
         self._model, self._columns = model, columns
         self._last: tuple[Tensor, Tensor, Standard | None] | None = None
 
     def write(
         self,
-        problem: Problem,
+        problem: Problem[Any],
         positions: Tensor,
         weights: Weights,
         standard: Standard | None,
@@ -36,8 +38,13 @@ class Writer:
             model.scale = model.scale if standard is None else standard.scale
         # A model that was built in inference mode can be written to only there.
         with torch.inference_mode(model.particles.is_inference()), torch.no_grad():
-            if last is None or last[0] is not positions:
-                particles = problem.feature_map.particles(positions, problem.prior_std, generator)
+            if last is None or last[0] is not positions or last[2] is not standard:
+                # In directions that no row reaches, an automatic model is spared the prior's noise.
+                std = problem.prior_std if standard is None else 0.0
+                particles = problem.feature_map.particles(positions, std, generator)
+                resize(model, particles.shape[1])
+                if isinstance(problem.feature_map, Hidden) and model.standardisation is not None:
+                    model.standardisation.intercept.copy_(problem.feature_map.intercepts(positions))
                 for rows in model.particles.split(len(particles)):
                     rows.copy_(particles[: len(rows)])
                 mark_written(model, self._columns)

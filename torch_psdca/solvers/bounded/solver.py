@@ -14,10 +14,10 @@ from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.modes.annealing import Annealer
 from torch_psdca.modes.watch import Verdict, lost_mode
-from torch_psdca.solvers.base import Solver
+from torch_psdca.solvers.base import FEWEST_MOVING, Solver
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.state import Info, State
-from torch_psdca.solvers.transitions import REWEIGHT, TRAVEL, Event
+from torch_psdca.solvers.transitions import POOL, REWEIGHT, TRAVEL, Event
 
 ROUGH = 20.0  # The floor, in nats, up to which a run re-weights. More lets noise starve its modes.
 LEEWAY = 2.0  # Once re-weighting. It keeps a run on the border from going back and forth.
@@ -71,6 +71,12 @@ class ParticleSDCA(Solver):
             "be re-weighted. Raise num_particles or lambda2, lower scale, or give your own "
             "neuron solved output weights with Readout(neuron)"
         )
+
+    def counts(self, problem: Problem, phase: str) -> tuple[int, int]:
+        tuning, total = self.tuning, self.ranks.total
+        share = {TRAVEL: tuning.travellers, POOL: 1 / tuning.snapshots}.get(phase, 1)
+        fewest = max(FEWEST_MOVING, tuning.free_features // problem.rows)
+        return min(max(math.ceil(share * total), fewest), total), total
 
     def is_stiff(self, problem: Problem, state: State) -> bool:
         state = state if state.active else self.at_prior(problem, state)
@@ -143,7 +149,8 @@ class ParticleSDCA(Solver):
 
         def search() -> tuple[tuple[Tensor, Tensor] | None, float]:
             cloud, weights = problem.cloud(whole), state.weights
-            found = lost_mode(annealer, cloud, weights, ranks.total, state.info.resolution)
+            floors = state.info.resolution, state.info.noise
+            found = lost_mode(annealer, cloud, weights, ranks.total, *floors)
             if found is None:
                 return None, annealer.work
             even = cloud.take(weights.select(state.active, generator))

@@ -94,8 +94,8 @@ class Pool:
             motion = state.own.motion
         else:
             motion, state = begin(epoch, state), _evenly_weighted(epoch, state)
-        if event is Event.JUDGED:
-            motion = motion._replace(metric=None)
+        if event is Event.JUDGED:  # Shifts of masses heat the particles too, and have now ended.
+            motion = motion._replace(metric=None, pace=math.sqrt(motion.pace))
         else:  # Near the optimum already, with short epochs.
             expiry = WARM_STEPS + min(motion.expiry - motion.steps, WARM_STEPS)
             motion = motion._replace(steps=WARM_STEPS, expiry=expiry, energy=math.inf)
@@ -103,6 +103,8 @@ class Pool:
 
     def step(self, epoch: Epoch, state: State) -> State:
         motion, drift = state.own
+        if motion.size != epoch.count:  # What other particles showed no longer holds.
+            drift = Drift.start(state.duals, drift.age)
         length = min(max(int(SPACING * motion.steps), TRAVEL_STEPS), MOST_STEPS)
         moved = move(epoch, motion, state.duals, length, drift)
         assert moved.drift is not None

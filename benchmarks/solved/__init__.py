@@ -1,0 +1,1 @@
+"""The solver for solved output weights, against known optima and against what people use."""

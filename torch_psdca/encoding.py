@@ -1,0 +1,73 @@
+"""Turns a table's cells into a neuron's inputs. It is all tensor operations, so it exports."""
+
+import torch
+from torch import Tensor, nn
+
+LINEAR_WITHIN = 3.0  # Spreads. Beyond them a number counts by its logarithm, to tame heavy tails.
+
+
+class Encoding(nn.Module):
+    """The inputs are C numbers, then ramps on them, then flags of missing cells, then levels.
+
+    A number is a column itself or, for a date, its place in a day, a week or a year. A missing one
+    counts as its centre. A ramp rises from 0 to 1 between two quantiles, and lets a neuron see a
+    threshold, as a tree does (Gorishniy, Rubachev and Babenko, 2022).
+
+    Attributes:
+        number_column: `[C]`, with `period`, which is 0 for the column itself.
+        centre: `[2, C]`, to be summed. Two parts hold an offset too large for one float32.
+        ramp_number: For each ramp, with its `ramp_start` and `ramp_slope` in standardised units.
+        level_column: For each level, with the hash of its text in `level_code`.
+    """
+
+    number_column: Tensor
+    period: Tensor
+    centre: Tensor
+    factor: Tensor
+    ramp_number: Tensor
+    ramp_start: Tensor
+    ramp_slope: Tensor
+    flag_column: Tensor
+    level_column: Tensor
+    level_code: Tensor
+
+    def __init__(self, **buffers: Tensor) -> None:
+        super().__init__()
+        for name, values in buffers.items():
+            self.register_buffer(name, values.clone())
+
+    def numbers(self, cells: Tensor) -> Tensor:
+        """Standardised, with NaN where a cell is missing."""
+        values = cells[:, self.number_column]
+        if len(self.period):
+            values = values.where(self.period == 0, values % self.period.clamp(min=1))
+        return ((values - self.centre[0] - self.centre[1]) * self.factor).to(self.factor.dtype)
+
+    def forward(self, cells: Tensor) -> Tensor:
+        values = self.numbers(cells)
+        values = values.masked_fill(values.isnan(), 0)
+        near = values.clamp(-LINEAR_WITHIN, LINEAR_WITHIN)
+        parts = [near + values.sign() * (values - near).abs().log1p()]
+        if len(self.ramp_number):
+            parts.append(
+                ((values[:, self.ramp_number] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
+            )
+        if len(self.flag_column):
+            parts.append(cells[:, self.flag_column].isnan().to(values.dtype))
+        if len(self.level_column):
+            parts.append((cells[:, self.level_column] == self.level_code).to(values.dtype))
+        return torch.cat(parts, 1)
+
+    def columns(self) -> Tensor:
+        """The table's column for each input."""
+        ramps = self.number_column[self.ramp_number]
+        return torch.cat([self.number_column, ramps, self.flag_column, self.level_column])
+
+    def groups(self) -> Tensor:
+        """A label for each input. A number's ramps share one, and so do a column's levels."""
+        count = len(self.number_column)
+        numbers = torch.arange(count, device=self.factor.device)
+        flags, levels = 2 * (count + self.flag_column), 2 * (count + self.level_column) + 1
+        labels = torch.cat([numbers, count + self.ramp_number, flags, levels])
+        rising: Tensor = labels.unique_consecutive(return_inverse=True)[1]
+        return rising
