@@ -179,9 +179,7 @@ class MeanFieldNet(nn.Module):
 
     def relevance(self) -> Tensor:
         """Each input column's share in the model, `[columns]`. The shares sum to 1."""
-        maps = self.standardisation or Standardisation(
-            self.in_features, self.out_features, self.log_weights
-        )
+        maps = self.standardisation or self._blank()
         return relevance(self._standard, maps, self.in_features).to(self.particles)
 
     def to_sequential(self) -> nn.Sequential:
