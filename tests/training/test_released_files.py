@@ -15,9 +15,10 @@ from torch_psdca.training import schema
 
 FOLDER = ROOT / "tests/fixtures"
 EXPECTED = {release: torch.load(FOLDER / release / "expected.pt") for release in RELEASES}
-OLDER, NEWER = RELEASES
+OLDER, NEWER, _ = RELEASES
 every_case = pytest.mark.parametrize(
-    ("release", "name"), [(release, name) for release in RELEASES for name in RELEASES[release]]
+    ("release", "name"),
+    [(release, name) for release in (OLDER, NEWER) for name in RELEASES[release]],
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
@@ -135,7 +136,7 @@ def test_a_pickled_automatic_model_and_its_error_bars_predict_as_they_did(name):
     torch.testing.assert_close(predictive(known["x"]), (known["final"], known["std"]))
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", [OLDER, NEWER])
 @pytest.mark.parametrize("name", ["regressor", "classifier"])
 def test_a_pickled_estimator_predicts_and_fits_again(release, name):
     estimator, known = unpickled(release, name), EXPECTED[release][name]
