@@ -35,7 +35,7 @@ def test_it_covers_the_true_error_early_and_late(name, method):
     for steps in (2, 60):
         stepped(model, optimizer, steps)
         errors.append(optimizer.certify().prediction_error)
-        assert errors[-1] > small.error(model)
+        assert small.error(model) < errors[-1] < math.inf
     assert errors[1] < errors[0] / 2
 
 
@@ -78,7 +78,7 @@ def test_frozen_particles_are_found_out():
     optimizer = WAVE.optimizer(model, sampler=ULA(1e-9, 1))
     stepped(model, optimizer, 60)
     assert optimizer.duality_gap() < 1e-6
-    assert optimizer.certify().prediction_error > WAVE.error(model) > 0.005
+    assert 0.005 < WAVE.error(model) < optimizer.certify().prediction_error < 5 * WAVE.error(model)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -52,7 +52,8 @@ def test_the_head_ends_at_the_optimum_for_the_present_features():
     for weight in (-0.5, 1.5):
         nn.init.constant_(backbone.weight, weight)
         present = replace(WAVE, x=backbone(WAVE.x).detach())
-        assert present.error(model) < optimizer.certify().prediction_error
+        error = present.error(model)
+        assert error < optimizer.certify().prediction_error < 3 * error
         assert optimizer.fit(progress=False).converged
         assert present.error(model) < 0.01
 

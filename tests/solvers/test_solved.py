@@ -141,15 +141,28 @@ def test_a_pass_over_a_loader_is_one_epoch():
     assert_same_bits(stepped(looped, by_batch, 9), stepped(model, optimizer, 3))
 
 
-def test_a_path_and_a_warm_start_reach_their_optima():
+def test_every_point_of_a_path_has_the_loss_of_its_exact_optimum():
     model, optimizer = WAVE.start()
-    best = optimizer.fit_path((WAVE.x, WAVE.y), factors=[10, 3, 1], progress=False).best
-    assert best.lambda2 == WAVE.lambda2
+    path = optimizer.fit_path((WAVE.x, WAVE.y), factors=[10, 3, 1], progress=False)
+    for point in path.points:
+        exact = replace(WAVE, lambda1=point.lambda1, lambda2=point.lambda2)
+        loss = rms(exact.predictions - WAVE.y) ** 2 / 2
+        assert point.validation_loss == pytest.approx(loss, rel=0.1)
+    assert path.best.lambda2 == WAVE.lambda2
+    assert WAVE.error(model) < 0.03
+
+
+def test_a_warm_start_goes_on_from_the_models_particles_to_the_new_optimum():
+    model, optimizer = WAVE.start()
+    optimizer.fit(progress=False)
+    hidden_weights = model.particles[:, :2].detach().clone()
     other = replace(WAVE, y=-WAVE.y)
     settings = {"lambda1": WAVE.lambda1, "lambda2": WAVE.lambda2, "seed": 1, "warm_start": True}
-    assert (
-        PSDCA(model, (other.x, other.y), loss="squared", **settings).fit(progress=False).converged
-    )
+    warm = PSDCA(model, (other.x, other.y), loss="squared", lr=0, **settings)
+    warm.step()  # At lr=0 nothing moves, so it shows where the run starts.
+    assert torch.cdist(model.particles[:, :2], hidden_weights).amin(1).max() < 5e-3
+    warm.param_groups[0]["lr"] = 1
+    assert warm.fit(progress=False).converged
     assert other.error(model) < 0.03
 
 

@@ -264,7 +264,8 @@ def test_a_run_that_stops_at_a_biased_point_is_not_called_converged():
     optimizer = PSDCA(model, (x, y), loss="squared", lambda1=3.6e-5, lambda2=7.2e-5, seed=0)
     converged = fit_briefly(optimizer, 150).converged
     error = float((model(x)[:, 0].detach() - optimum).square().mean().sqrt())
-    assert error < min(0.05 if converged else math.inf, optimizer.certify().prediction_error)
+    assert error < 0.05 or not converged
+    assert error < optimizer.certify().prediction_error < 3 * error
 
 
 def test_more_particles_have_to_show_anew_that_they_are_level():
