@@ -272,8 +272,6 @@ def test_two_changed_lines_reach_the_optimum(loop):
     assert (before(WAVE.x)[:, 0] - WAVE.y).square().mean() < WAVE.y.var()
     after = run(imports, side(diff, "-"), loader=wave_loader())["model"].cpu()
     assert rms(after(WAVE.x)[:, 0] - WAVE.y) < 0.05 * WAVE.y.std()
-    if loop:
-        return
     bounded = side(diff, "-").replace('neuron="relu", ', "")  # Quadrature knows its optimum.
     after = run(imports, bounded, loader=wave_loader())["model"].cpu()
     exact, maps = standardised_wave(), after.standardisation

@@ -17,7 +17,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from tests.data.test_frames import table
 from tests.support import sine
-from torch_psdca.selection import settings as selection
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -37,8 +36,7 @@ EXPECTED_FAILURES = dict.fromkeys(
     ],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
 )
-def test_scikit_learns_checks(estimator, check, monkeypatch):
-    monkeypatch.setattr(selection, "FEWEST_ROWS", 10**6)  # Its searches would be most of the time.
+def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
@@ -81,14 +79,12 @@ def test_running_out_of_epochs_gives_scikit_learns_warning():
 
 
 def test_error_bars_cover_new_rows_and_pickle():
-    covered = []
-    for seed in range(3):
-        x, y = make_friedman1(1600, 5, noise=1.0, random_state=seed)
-        model = MeanFieldRegressor(num_particles=300, random_state=0).fit(x[:600], y[:600])
-        mean, std = pickle.loads(pickle.dumps(model)).predict(x[600:], return_std=True)
-        assert (mean == model.predict(x[600:])).all()
-        covered.append(abs(mean - y[600:]) < 1.645 * std)
-    assert np.mean(covered) == pytest.approx(0.9, abs=3 * (0.09 / 120 + 0.09 / 3000) ** 0.5)
+    x, y = make_friedman1(3600, 5, noise=1.0, random_state=0)
+    model = MeanFieldRegressor(num_particles=300, random_state=0).fit(x[:600], y[:600])
+    mean, std = pickle.loads(pickle.dumps(model)).predict(x[600:], return_std=True)
+    assert (mean == model.predict(x[600:])).all()
+    covered = np.mean(abs(mean - y[600:]) < 1.645 * std)
+    assert covered == pytest.approx(0.9, abs=3 * (0.09 / 120 + 0.09 / 3000) ** 0.5)
     with pytest.raises(ValueError, match="at least 10 rows"):
         model.fit(x[:9], y[:9]).predict(x, return_std=True)
 
