@@ -13,6 +13,8 @@ ROWS, CHAINS = 20, 4000
 X = torch.randn(ROWS, 2, generator=seeded()) + 1
 PRECISION, MEAN = ROWS + 1, X.sum(0) / (ROWS + 1)
 STEP = 0.3 / PRECISION
+THIN, DRAWS = 12, 100  # Draws so many steps apart have a correlation of 0.01.
+STEPS = THIN * (DRAWS + 2)
 
 
 def log_likelihood(theta, x):
@@ -40,18 +42,20 @@ def variance(batch_size=ROWS, every=1):
 @pytest.mark.parametrize(
     ("sampler", "expected"),
     [
-        (MALA(STEP, 60), torch.full((2,), 1 / PRECISION)),
-        (ULA(STEP, 60), variance()),
-        (SGLD(STEP, 60, 4), variance(4)),
-        (SVRGLD(STEP, 60, 4), variance()),
-        (SVRGLD(STEP, 60, 4, shared_rows=True), variance()),
-        (SVRGLD(STEP, 60, 2, anchor_size=6), variance(6, every=3)),
-        (SAGALD(STEP, 60, 19), variance()),
+        (MALA(STEP, STEPS), torch.full((2,), 1 / PRECISION)),
+        (ULA(STEP, STEPS), variance()),
+        (SGLD(STEP, STEPS, 4), variance(4)),
+        (SVRGLD(STEP, STEPS, 4), variance()),
+        (SVRGLD(STEP, STEPS, 4, shared_rows=True), variance()),
+        (SVRGLD(STEP, STEPS, 2, anchor_size=6), variance(6, every=3)),
+        (SAGALD(STEP, STEPS, 19), variance()),
     ],
     ids=["mala", "ula", "sgld", "svrg", "svrg-shared", "svrg+", "saga"],
 )
 def test_every_sampler_has_the_mean_and_its_known_bias(sampler, expected):
-    draws = draw(sampler, chains=CHAINS, burn_in=59)[:, 0]
+    # In one step the chains share a shuffle of the rows, on which their variance depends. So the
+    # draws come from many steps.
+    draws = draw(sampler, chains=CHAINS // DRAWS, burn_in=2 * THIN, thin=THIN).flatten(0, 1)
     assert ((draws.mean(0) - MEAN).abs() < 4 * (expected / CHAINS).sqrt()).all()
     tolerance = 4 * (2 / CHAINS) ** 0.5
     assert ((draws.var(0) / expected - 1).abs() < tolerance).all()
