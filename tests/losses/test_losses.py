@@ -157,3 +157,14 @@ def test_an_incomplete_loss_is_told_what_it_lacks():
 
     with pytest.raises(TypeError, match="conjugate, project"):
         resolve_loss(Partial())
+
+
+@pytest.mark.parametrize("name", ["huber", "smoothed_hinge", "Huber"])
+def test_a_step_from_a_flat_stretch_takes_the_secant_to_the_duals(name):
+    """So the curvature turns the dual's gradient, f less the duals' own point, into ℓ′(f) − g."""
+    loss = prepared(*CASES[name][:2])
+    inside = loss.targets * (1 - 0.3 * REALS.sigmoid() / loss.targets.abs())
+    duals = loss.derivative(inside)
+    assert (loss.curvature(F) == 0).any()
+    product = loss.root(F, duals).squared(F - inside)
+    torch.testing.assert_close(product, loss.derivative(F) - duals)

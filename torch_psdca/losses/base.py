@@ -56,6 +56,13 @@ class Loss(ABC):
             )
         return labels
 
+    def secant(self, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
+        """The mean of ℓ″ from the predictions to where ℓ′ equals the `duals`, `[n, K]`.
+
+        A loss with flat stretches must give it, or a Newton step from there has no sense of scale.
+        """
+        return self.curvature(predictions, targets)
+
     def root(
         self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
     ) -> Root:
@@ -98,6 +105,13 @@ class Rescaled(Loss):
     def _units(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         centre, spread = self.centre.to(like), self.spread.to(like)
         return centre, spread, spread.square().mean()
+
+
+def secant_of_clipped(loss: Loss, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
+    """`Loss.secant` where ℓ′ is f − y, clipped to a range. ℓ′ equals g at f = y + g."""
+    rise = loss.derivative(predictions, targets) - duals
+    secant = (rise / (predictions - targets - duals)).nan_to_num(0).clamp(0, 1)
+    return secant.maximum(loss.curvature(predictions, targets))
 
 
 def listed(labels: Tensor) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import Loss, listed
+from torch_psdca.losses.base import Loss, listed, secant_of_clipped
 
 
 class _Margin(Loss):
@@ -59,6 +59,9 @@ class SmoothedHinge(_Margin):
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         margins = targets * predictions
         return ((margins >= 0) & (margins <= 1)).to(predictions.dtype)
+
+    def secant(self, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
+        return secant_of_clipped(self, predictions, targets, duals)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         s = -duals * targets

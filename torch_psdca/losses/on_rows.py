@@ -67,10 +67,13 @@ class RowLoss:
 
     def root(self, predictions: Tensor, duals: Tensor | None = None) -> Root:
         """S, with S·Sᵀ the Hessian. Some losses allow for the `duals` that a step starts from."""
-        if not self.base.coupled:
+        if self.base.coupled:
+            factors = 1.0 if self.factors is None else self.factors
+            return self.base.root(predictions, self.targets, factors, duals)
+        if duals is None:
             return Root(self.curvature(predictions))
-        factors = 1.0 if self.factors is None else self.factors
-        return self.base.root(predictions, self.targets, factors, duals)
+        unscaled, _ = self._unscaled(duals)
+        return Root(self._each(self.base.secant(*self._split(predictions), unscaled)))
 
     def _unscaled(self, duals: Tensor) -> tuple[Tensor, Tensor]:
         factors = self.factors

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import Loss
+from torch_psdca.losses.base import Loss, secant_of_clipped
 
 
 class Squared(Loss):
@@ -46,6 +46,9 @@ class Huber(Loss):
 
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return ((predictions - targets).abs() <= self.delta).to(predictions.dtype)
+
+    def secant(self, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
+        return secant_of_clipped(self, predictions, targets, duals)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         return Squared().conjugate(duals, targets)
