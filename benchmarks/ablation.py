@@ -29,6 +29,7 @@ WITHOUT = {
     "transport": {"transport": False},
     "the hand-over": {"plenty": math.inf},
     "the small start": {"free_features": 0},
+    "the care for masses": {"unseen_share": math.inf},
     "few travellers": {"travellers": 1},
     "the test of arrival": {"level_epochs": 10**6},
     "snapshots": {"snapshots": 1},

@@ -6,7 +6,7 @@ from torch_psdca.solvers.transitions import Event, next_phase
 FOLLOWS = {
     Event.EPOCH: ("stpr", "stpr"),
     Event.HELD: ("rrrr", "rrrr"),
-    Event.SMALL_START: ("ttpr", "rtpr"),
+    Event.DIRECT_START: ("ttpr", "rtpr"),
     Event.UPSET: ("tttt", "tttr"),
     Event.RESCUE: ("sttr", "sttr"),
     Event.JUDGED: ("sppr", "srrr"),

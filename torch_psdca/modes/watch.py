@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
+
 from torch_psdca.core.cloud import Cloud
+from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.modes.annealing import Annealer
 from torch_psdca.modes.rescue import Rescue
@@ -14,6 +17,7 @@ FEWEST_CHAINS, MOST_MEASURED = 8, 32
 KEPT_SAMPLE = 0.6  # In a stage of annealing. More finds a mode that appears late, in more stages.
 CLEAR_FOR = 0.5  # Of the epochs so far. Less notices a new fault sooner, in a loop that goes on.
 DEEP = 5.0  # Margins. A mode so deep is lost whatever it gains. Less rescues needless ones.
+UNSEEN_NATS = 10.0  # Errors in masses that a search lets pass acted like up to 9, by quadrature.
 OVERDUE = 100  # Epochs between searches in a run that never levels off.
 
 
@@ -32,6 +36,19 @@ class Verdict(NamedTuple):
     @staticmethod
     def at(epoch: int, lost: bool) -> "Verdict":
         return Verdict(lost, 0 if lost else int((1 + CLEAR_FOR) * epoch))
+
+
+def unseen_error(problem: Problem) -> float:
+    """How far off the predictions can be through errors in the modes' masses that no search finds.
+
+    Only weights that follow p[g] all the way from the prior give each mode its right mass. Other
+    particles can be off by some nats for good, since the duals shift to make up for it: by about
+    λ2/R for each nat. The predictions then shift by that over ℓ″.
+    """
+    loss = problem.loss
+    sharpest = loss.targets if loss.real else torch.zeros_like(loss.targets)
+    curvature = loss.curvature(sharpest).mean()
+    return float(UNSEEN_NATS * problem.lambda2 / (problem.feature_map.scale * curvature))
 
 
 def lost_mode(

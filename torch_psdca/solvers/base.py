@@ -149,6 +149,9 @@ class Solver(ABC):
             return "The particles barely move. Raise max_epochs, lambda2, or the sampler's steps"
         return "Raise max_epochs, or call fit again to go on"
 
+    def travel_pays(self, problem: Problem[Any]) -> bool:
+        return True
+
     def mid_epoch(self, state: State) -> bool:
         """Whether some rows of an epoch have been updated, and others not."""
         return False
@@ -187,8 +190,8 @@ class Solver(ABC):
     def certify(self, problem: Problem[Any], state: State, replica: Replica) -> Certificate: ...
 
     def _event(self, problem: Problem[Any], state: State, lr: float) -> Event:
-        if not state.active and problem.rows * self.ranks.total <= self.tuning.free_features:
-            return Event.SMALL_START
+        if not state.active and not self.travel_pays(problem):
+            return Event.DIRECT_START
         if state.lambdas != problem.lambdas or state.held != self._held(state, lr):
             return Event.UPSET
         return Event.JUDGED if state.info.judged else Event.EPOCH

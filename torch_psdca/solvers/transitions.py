@@ -12,7 +12,7 @@ class Event(Enum):
     EPOCH = "an epoch follows another"
     HELD = "the step names rows, or the particles may not travel"
     JUDGED = "the phase has ended a stretch"
-    SMALL_START = "the run starts, and all its particles cost hardly more than a few"
+    DIRECT_START = "the run starts, and travel would not pay"
     UPSET = "the run starts, λ has changed, or it is no longer held"
     RESCUE = "particles were born in a lost mode"
     WARM = "the run adopts a model's particles"
@@ -30,7 +30,7 @@ class Transition(NamedTuple):
 
 TRANSITIONS = (
     Transition(Event.HELD, ANY, REWEIGHT, REWEIGHT),
-    Transition(Event.SMALL_START, (START,), TRAVEL, REWEIGHT),
+    Transition(Event.DIRECT_START, (START,), TRAVEL, REWEIGHT),
     Transition(Event.UPSET, (START, TRAVEL, POOL), TRAVEL, TRAVEL),
     Transition(Event.UPSET, (REWEIGHT,), TRAVEL, REWEIGHT),
     Transition(Event.RESCUE, (TRAVEL, POOL), TRAVEL, TRAVEL),

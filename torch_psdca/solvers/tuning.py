@@ -13,6 +13,7 @@ class Tuning:
         pace: A factor on transport's steps. Less has less bias, and takes more of them.
         travellers: The share of the particles that travels. Fewer lose a mode more often.
         free_features: Particles × rows that cost less than the calls that compute them.
+        unseen_share: Of the particles' noise, the most error that travel may leave in the masses.
         snapshots: Those in a pool. More move fewer particles, with more bias.
         level_epochs: Those of a level energy that end the travel. Fewer leave masses further off.
         most_rank: Of transport's preconditioner. More allows longer steps, each at more cost.
@@ -32,6 +33,7 @@ class Tuning:
     pace: float = 1.0
     travellers: float = 1 / 8
     free_features: int = 60_000
+    unseen_share: float = 0.25
     snapshots: int = 4
     level_epochs: int = 3
     most_rank: int = 640

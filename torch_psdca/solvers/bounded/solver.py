@@ -13,7 +13,7 @@ from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.modes.annealing import Annealer
-from torch_psdca.modes.watch import Verdict, lost_mode
+from torch_psdca.modes.watch import Verdict, lost_mode, unseen_error
 from torch_psdca.solvers.base import FEWEST_MOVING, Solver
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.state import Info, State
@@ -77,6 +77,14 @@ class ParticleSDCA(Solver):
         share = {TRAVEL: tuning.travellers, POOL: 1 / tuning.snapshots}.get(phase, 1)
         fewest = max(FEWEST_MOVING, tuning.free_features // problem.rows)
         return min(max(math.ceil(share * total), fewest), total), total
+
+    def travel_pays(self, problem: Problem) -> bool:
+        """Whether a few travellers cost less than all particles, and leave no error that shows."""
+        particles = self.ranks.total
+        if problem.rows * particles <= self.tuning.free_features:
+            return False
+        noise = problem.feature_map.scale / math.sqrt(particles)
+        return unseen_error(problem) <= self.tuning.unseen_share * noise
 
     def is_stiff(self, problem: Problem, state: State) -> bool:
         state = state if state.active else self.at_prior(problem, state)
