@@ -119,9 +119,9 @@ def test_a_run_goes_on_with_the_same_bits(way):
     assert_same_bits(second[0](100 * X), first[0](100 * X))
 
 
-@pytest.mark.parametrize("make", [make_moons, make_circles])
-def test_separable_classes_converge_soon_and_confidently(make):
+@pytest.mark.parametrize(("make", "seed"), [(make_moons, 0), (make_circles, 3), (make_circles, 6)])
+def test_separable_classes_converge_soon_and_confidently(make, seed):
     x, y = map(torch.as_tensor, make(600, noise=0.04, random_state=0))
-    model, optimizer = automatic((x[:400], y[:400]), particles=1000, loss="logistic")
+    model, optimizer = automatic((x[:400], y[:400]), particles=1000, loss="logistic", seed=seed)
     assert optimizer.fit(max_epochs=100, progress=False).converged
     assert (model(x[400:])[:, 0] * (2 * y[400:] - 1) > 0).double().mean() > 0.96

@@ -48,6 +48,23 @@ def measure(problem: Problem, features: FeatureSet, weights: Weights, duals: Ten
     return torch.stack([gap, *floors, loss])
 
 
+def independent_floor(
+    problem: Problem, features: FeatureSet, weights: Weights, count: int
+) -> Tensor:
+    """The floor that `count` independent particles like these would have.
+
+    It takes the most curvature within their noise. A confident logit has hardly any of its own,
+    though noise of its size would make it wrong.
+    """
+    mean_squares = features.mean_square(weights.values)
+    predictions = features.combine(weights.values)
+    variances = (mean_squares - predictions.square()).clamp(min=0) / count
+    outwards = variances.sqrt() * predictions.sign()
+    nearby = predictions - outwards, predictions, predictions + outwards
+    curvatures = torch.stack([problem.loss.curvature(point) for point in nearby])
+    return (curvatures.amax(0) * variances).sum() / problem.rows
+
+
 def renewal(old: Tensor, new: Tensor, weights: Weights) -> Tensor:
     """E(h′ − h)²/(2·Var h) across a move: 0 if the particles are frozen, 1 if they are as new."""
     r = weights.values.to(new.dtype)

@@ -12,6 +12,7 @@ from torch_psdca.core.potential import Potential
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
+from torch_psdca.features import FeatureSet
 from torch_psdca.modes.annealing import Annealer
 from torch_psdca.modes.watch import Verdict, lost_mode, unseen_error
 from torch_psdca.solvers.base import FEWEST_MOVING, Solver
@@ -90,8 +91,11 @@ class ParticleSDCA(Solver):
         state = state if state.active else self.at_prior(problem, state)
         leeway = LEEWAY if state.phase == REWEIGHT else 1
         # Particles in a few tight modes show few dimensions, but each of those is very stiff.
-        floor = state.info.noise * self._epoch(problem, state, 1).count / self.ranks.total
-        return floor > leeway * ROUGH * problem.lambda2 or self._outnumbered(problem, state, leeway)
+        features = self._features(problem, state)
+        floor = monitor.independent_floor(problem, features, state.weights, self.ranks.total)
+        floor = self.ranks.broadcast(floor)[0]
+        is_rough = bool(floor > leeway * ROUGH * problem.lambda2)
+        return is_rough or self._outnumbered(problem, state, leeway)
 
     def adopt(self, problem: Problem, state: State, positions: Tensor, weights: Weights) -> State:
         state = replace(state, positions=positions, weights=weights, lambdas=problem.lambdas)
@@ -112,11 +116,12 @@ class ParticleSDCA(Solver):
         )
 
     def predictions(self, problem: Problem, state: State) -> Tensor:
+        return self._features(problem, state).combine(state.weights.values)
+
+    def _features(self, problem: Problem, state: State) -> FeatureSet:
         features = problem.cloud(state.positions).features
         whole = len(state.positions) == state.active
-        return (features if whole else self.ranks.pooled(features, state.active)).combine(
-            state.weights.values
-        )
+        return features if whole else self.ranks.pooled(features, state.active)
 
     def certify(self, problem: Problem, state: State, replica: Replica) -> Certificate:
         whole, floor = self._whole(state), state.info.noise
