@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.blocks import Blocks
 from torch_psdca.data.arrays import checked_inputs, checked_labels
+from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import MeanFieldNet, built_in_layers, columns_of
-from torch_psdca.neurons import kind_of
-from torch_psdca.tensors import as_tensor, warn_if_misaligned
+from torch_psdca.network.model import MeanFieldNet, built_in_layers, columns_of
+from torch_psdca.network.neurons import kind_of
+from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
 from torch_psdca.training.context import plain_mode
 
 __all__ = ["kernel_alignment", "singular_values"]

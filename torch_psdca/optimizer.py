@@ -22,10 +22,10 @@ from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive, predictive
 from torch_psdca.duals.base import DualUpdate
 from torch_psdca.losses import LossChoice
-from torch_psdca.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.moves.base import Sampler
 from torch_psdca.moves.stochastic import SAGALD
-from torch_psdca.neurons import kind_of
+from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
+from torch_psdca.network.neurons import kind_of
 from torch_psdca.sharding.agreement import require_one_problem
 from torch_psdca.sharding.ranks import sharding
 from torch_psdca.solvers.build import build_solver

@@ -16,11 +16,12 @@ from tests.support import (
     seeded,
     stepped,
 )
-from torch_psdca import MeanFieldNet, model
+from torch_psdca import MeanFieldNet
 from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals import Coordinate, Newton
 from torch_psdca.feature_maps.chunked import Chunked
+from torch_psdca.network import model
 from torch_psdca.samplers import SAGALD, SVRGLD
 
 

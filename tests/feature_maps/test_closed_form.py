@@ -4,8 +4,8 @@ import torch
 from tests.support import seeded
 from torch_psdca.feature_maps import Autograd, ClosedForm, rotation
 from torch_psdca.feature_maps.rotation import principal_directions
-from torch_psdca.features import Features
-from torch_psdca.neurons import resolve_neuron
+from torch_psdca.network.features import Features
+from torch_psdca.network.neurons import resolve_neuron
 
 
 def randn(*shape, seed=0):

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from tests.support import make_problem, seeded
 from torch_psdca import MeanFieldNet
-from torch_psdca.blocks import Blocks
 from torch_psdca.checks.monitor import fenchel_gap
+from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.training_set import training_set
 from torch_psdca.losses import resolve_loss
 

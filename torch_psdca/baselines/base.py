@@ -17,9 +17,9 @@ from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
 from torch_psdca.data.memory import Budget, alike, workplace
 from torch_psdca.data.source import Source
-from torch_psdca.features import FeatureSet
 from torch_psdca.losses import LossChoice
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.network.features import FeatureSet
+from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.binding import in_users_coordinates
 from torch_psdca.training.context import plain_mode, trainable

@@ -10,7 +10,7 @@ from torch_psdca.baselines.base import Baseline, shake, slopes
 from torch_psdca.core.problem import Problem
 from torch_psdca.data import loaders
 from torch_psdca.losses import LossChoice
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.network.model import MeanFieldNet
 
 
 class PDA(Baseline):

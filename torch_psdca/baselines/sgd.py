@@ -11,7 +11,7 @@ from torch_psdca.baselines.base import Baseline, descend
 from torch_psdca.core.problem import Problem
 from torch_psdca.data import loaders
 from torch_psdca.losses import LossChoice
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.network.model import MeanFieldNet
 
 
 class SGD(Baseline):

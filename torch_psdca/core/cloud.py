@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_psdca.features import FeatureSet
+from torch_psdca.network.features import FeatureSet
 
 
 class Cloud(NamedTuple):

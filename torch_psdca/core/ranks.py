@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.problem import Problem
-from torch_psdca.features import FeatureSet
+from torch_psdca.network.features import FeatureSet
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.blocks import Blocks
-from torch_psdca.model import MeanFieldNet, columns_of
-from torch_psdca.standardisation import exact_dtype
-from torch_psdca.tensors import as_tensor
+from torch_psdca.data.blocks import Blocks
+from torch_psdca.network.model import MeanFieldNet, columns_of
+from torch_psdca.network.standardisation import exact_dtype
+from torch_psdca.tables.tensors import as_tensor
 
 BLOCK = 8192  # Rows that are standardised at once. Fewer take less memory, in more operations.
 

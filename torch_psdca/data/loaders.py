@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset
 
-from torch_psdca.blocks import Blocks
-from torch_psdca.columns import Columns
-from torch_psdca.tensors import Names, as_tensor, column_names, warn_if_misaligned
+from torch_psdca.data.blocks import Blocks
+from torch_psdca.tables.columns import Columns
+from torch_psdca.tables.tensors import Names, as_tensor, column_names, warn_if_misaligned
 
 READ_BATCH = 256  # Rows read at a time from a plain Dataset.
 REREAD_ROWS = 64  # More catch rarer augmentations, and take longer to read again.

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_psdca.columns import Columns
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import checked_inputs, checked_labels
 from torch_psdca.data.backbone import head_inputs
@@ -15,9 +14,10 @@ from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet, training_set, warn_if_out_of_reach
 from torch_psdca.losses import LossChoice
 from torch_psdca.losses.vetting import vet
-from torch_psdca.model import MeanFieldNet, columns_of
-from torch_psdca.neurons import kind_of
-from torch_psdca.tensors import Names, require_same_columns, warn_if_misaligned
+from torch_psdca.network.model import MeanFieldNet, columns_of
+from torch_psdca.network.neurons import kind_of
+from torch_psdca.tables.columns import Columns
+from torch_psdca.tables.tensors import Names, require_same_columns, warn_if_misaligned
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
-from torch_psdca.model import MeanFieldNet
-from torch_psdca.standardisation import Standardisation, two_parts
+from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.network.standardisation import Standardisation, two_parts
 
 REACH = 2.0  # The prior's deviation of w·x, before the evidence has had its say.
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.blocks import Blocks
 from torch_psdca.data.arrays import sample_weights
+from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import workplace
 from torch_psdca.losses import Loss, LossChoice, RowLoss
 from torch_psdca.losses.criteria import terms
-from torch_psdca.model import MeanFieldNet, standard_outputs
+from torch_psdca.network.model import MeanFieldNet, standard_outputs
 
 FEWEST_DISTINCT = 50  # Rows. Among fewer, repeats are taken for real.
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import built_in_layers, standard_outputs, stock_layers
-from torch_psdca.neurons import BuiltIn, kind_of
+from torch_psdca.network.model import built_in_layers, standard_outputs, stock_layers
+from torch_psdca.network.neurons import BuiltIn, kind_of
 from torch_psdca.training.run import Run
 
 CANDIDATES = 2048  # Particles to choose from. More take time and memory with their square.

@@ -19,9 +19,9 @@ from torch_psdca.data import loaders
 from torch_psdca.data.backbone import called
 from torch_psdca.data.standard import Standard
 from torch_psdca.deployment.noise import NoiseShape
-from torch_psdca.model import MeanFieldNet, columns_of, standard_outputs
-from torch_psdca.neurons import evaluate, kind_of
-from torch_psdca.tensors import as_tensor
+from torch_psdca.network.model import MeanFieldNet, columns_of, standard_outputs
+from torch_psdca.network.neurons import evaluate, kind_of
+from torch_psdca.tables.tensors import as_tensor
 from torch_psdca.training.run import Run
 
 FEWEST_ROWS = 10  # With fewer, not even the largest residual covers 90%.

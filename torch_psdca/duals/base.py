@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
-from torch_psdca.features import FeatureSet
+from torch_psdca.network.features import FeatureSet
 
 
 class Reweighted(NamedTuple):

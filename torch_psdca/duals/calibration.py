@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.newton_system import NewtonSystem
-from torch_psdca.features import FeatureSet
+from torch_psdca.network.features import FeatureSet
 
 CG_STEPS = 60  # More cancel the noise in more directions.
 LEAST_WEIGHT = 0.01  # Of a particle's present one.

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.conjugate_gradients import conjugate_gradients
-from torch_psdca.features import FeatureSet
 from torch_psdca.losses import RowLoss
+from torch_psdca.network.features import FeatureSet
 
 
 class NewtonSystem:

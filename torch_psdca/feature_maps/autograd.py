@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torch_psdca.features import Features, FeatureSet
-from torch_psdca.neurons import Kind, evaluate
+from torch_psdca.network.features import Features, FeatureSet
+from torch_psdca.network.neurons import Kind, evaluate
 
 
 @dataclass(frozen=True)

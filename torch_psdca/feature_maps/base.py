@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from torch_psdca.features import FeatureSet
+from torch_psdca.network.features import FeatureSet
 
 
 class FeatureMap(Protocol):

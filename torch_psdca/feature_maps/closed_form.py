@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torch_psdca.feature_maps import precision
 from torch_psdca.feature_maps.rotation import rotated, unrotated
-from torch_psdca.features import Features, FeatureSet
-from torch_psdca.neurons import BuiltIn
+from torch_psdca.network.features import Features, FeatureSet
+from torch_psdca.network.neurons import BuiltIn
 
 TILE = 2**19  # Features worked on at once on a CPU. Fewer stay in a nearer cache, in more calls.
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from torch_psdca.feature_maps import precision
 from torch_psdca.feature_maps.rotation import unrotated
-from torch_psdca.neurons import Kind
+from torch_psdca.network.neurons import Kind
 
 
 class Block(NamedTuple):

@@ -7,7 +7,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from torch_psdca.diagnostics import kernel_alignment, singular_values
 from torch_psdca.mnist.digits import Split
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.network.model import MeanFieldNet
 
 RANKS = (1, 2, 3, 4, 5, 10, 100)
 CHART, CHARTED = "gap_and_floor", ("duality_gap", "gap_floor")

@@ -17,13 +17,13 @@ from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import LossChoice
-from torch_psdca.model import MeanFieldNet
 from torch_psdca.modes.annealing import Annealer
-from torch_psdca.neurons import kind_of
+from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.network.neurons import kind_of
 from torch_psdca.objectives.entropy import entropy
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.tuning import Tuning
-from torch_psdca.tensors import as_tensor
+from torch_psdca.tables.tensors import as_tensor
 from torch_psdca.training.binding import in_users_coordinates
 from torch_psdca.training.context import plain_mode
 from torch_psdca.training.run import Run

@@ -21,7 +21,7 @@ from torch_psdca.moves.posterior import Posterior, eager
 from torch_psdca.samplers.diagnosis import diagnose
 from torch_psdca.samplers.support import supported, validation_kept
 from torch_psdca.samplers.tracing import Compiled, Traced
-from torch_psdca.tensors import as_tensor, warn_if_misaligned
+from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
 
 CHAINS = 4  # By default. Enough for R-hat.
 CHECK_EVERY = 100  # Steps between looks for NaN. Fewer stop sooner, and wait more for a GPU.

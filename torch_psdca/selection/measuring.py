@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from torch_psdca.columns import DATE, MOST_LEVELS, TEXT
 from torch_psdca.data import spread
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.encoding import Encoding
 from torch_psdca.losses import RowLoss
-from torch_psdca.standardisation import Standardisation, two_parts
+from torch_psdca.network.standardisation import Standardisation, two_parts
+from torch_psdca.tables.columns import DATE, MOST_LEVELS, TEXT
+from torch_psdca.tables.encoding import Encoding
 
 INPUT_FENCE, TARGET_FENCE = 4.0, 20.0  # Ranges. Drawing in a target moves the mean, so it is rarer.
 ROOM = 1.5  # Times the farthest value that is no outlier. Outliers are drawn in to there.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.losses import RowLoss
-from torch_psdca.neurons import Kind
+from torch_psdca.network.neurons import Kind
 from torch_psdca.selection.measuring import best_constant
 
 PARTICLES, ROWS = 256, 2000  # Drawn anew for each step. More see weaker columns, in more time.

@@ -13,8 +13,8 @@ from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.feature_maps.hidden import Hidden
 from torch_psdca.feature_maps.rotation import leading_directions, rotated
-from torch_psdca.model import MeanFieldNet, columns_of
-from torch_psdca.neurons import Kind, Readout, kind_of
+from torch_psdca.network.model import MeanFieldNet, columns_of
+from torch_psdca.network.neurons import Kind, Readout, kind_of
 from torch_psdca.selection import regularisation, relevance
 from torch_psdca.selection.measuring import ROOM, WIDE, measured
 from torch_psdca.selection.regularisation import Fit

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
-from torch_psdca.features import Features, FeatureSet
+from torch_psdca.network.features import Features, FeatureSet
 
 
 @dataclass(frozen=True)

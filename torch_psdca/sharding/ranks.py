@@ -15,9 +15,9 @@ from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import branch
 from torch_psdca.core.ranks import Ranks
-from torch_psdca.features import FeatureSet
-from torch_psdca.neurons import Kind
-from torch_psdca.records import mapped
+from torch_psdca.core.records import mapped
+from torch_psdca.network.features import FeatureSet
+from torch_psdca.network.neurons import Kind
 from torch_psdca.sharding.features import ShardedFeatures
 
 T = TypeVar("T")

@@ -18,10 +18,10 @@ from torch_psdca.arguments import count, non_negative, positive
 from torch_psdca.data.arrays import sample_weights
 from torch_psdca.data.standard import REACH
 from torch_psdca.deployment.predictive import Predictive
-from torch_psdca.model import MeanFieldNet
+from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.optimizer import PSDCA
 from torch_psdca.sklearn.training import Standardised, standardised
-from torch_psdca.tensors import require_unmasked, warn_if_misaligned
+from torch_psdca.tables.tensors import require_unmasked, warn_if_misaligned
 
 MAX_EPOCHS = 200  # By default.
 

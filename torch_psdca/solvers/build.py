@@ -9,7 +9,7 @@ from torch_psdca.duals import Coordinate, Newton
 from torch_psdca.duals.base import DualUpdate
 from torch_psdca.moves.base import Sampler
 from torch_psdca.moves.momentum import Momentum
-from torch_psdca.neurons import Kind
+from torch_psdca.network.neurons import Kind
 from torch_psdca.solvers.base import Phase, Solver
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.bounded.solver import ParticleSDCA

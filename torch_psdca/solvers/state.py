@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torch_psdca.core.records import mapped
 from torch_psdca.core.weights import Weights
 from torch_psdca.modes.watch import Verdict
-from torch_psdca.records import mapped
 
 
 class Info(NamedTuple):

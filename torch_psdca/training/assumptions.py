@@ -10,10 +10,10 @@ from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import normal
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.feature_maps import Autograd
-from torch_psdca.model import MeanFieldNet, is_trained
-from torch_psdca.neurons import kind_of
+from torch_psdca.network.model import MeanFieldNet, is_trained
+from torch_psdca.network.neurons import kind_of
 from torch_psdca.solvers.state import State
-from torch_psdca.tensors import Names
+from torch_psdca.tables.tensors import Names
 
 BOUND_EVERY = 8  # Epochs between checks of a user's neuron. Fewer wait more for a GPU.
 

@@ -14,7 +14,7 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap, rotation
 from torch_psdca.feature_maps.chunked import Chunked
 from torch_psdca.feature_maps.hidden import Hidden
-from torch_psdca.neurons import kind_of
+from torch_psdca.network.neurons import kind_of
 
 
 def bind(

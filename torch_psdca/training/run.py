@@ -16,11 +16,11 @@ from torch_psdca.data.memory import Budget, alike, workplace
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.model import MeanFieldNet, columns_of, is_trained, with_particles
+from torch_psdca.network.model import MeanFieldNet, columns_of, is_trained, with_particles
 from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.state import State
 from torch_psdca.solvers.transitions import Event
-from torch_psdca.tensors import require_same_columns
+from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training import binding
 from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.context import require_full_precision

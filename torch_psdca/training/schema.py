@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from torch_psdca.checks.drift import Drift
+from torch_psdca.core.records import mapped, members
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.standard import Standard
-from torch_psdca.model import is_trained
 from torch_psdca.modes.watch import Verdict
-from torch_psdca.neurons import kind_of
-from torch_psdca.records import mapped, members
+from torch_psdca.network.model import is_trained
+from torch_psdca.network.neurons import kind_of
 from torch_psdca.solvers.bounded.dynamics import Motion
 from torch_psdca.solvers.bounded.metric import Metric
 from torch_psdca.solvers.bounded.nystrom import Nystrom

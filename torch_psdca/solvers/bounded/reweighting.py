@@ -14,9 +14,9 @@ from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.base import DualUpdate, require_finite_duals
 from torch_psdca.duals.calibration import calibrated
-from torch_psdca.features import probe
 from torch_psdca.losses.vetting import ROUNDING
 from torch_psdca.moves.base import Sampler
+from torch_psdca.network.features import probe
 from torch_psdca.solvers.base import Epoch
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.solvers.transitions import REWEIGHT, Event

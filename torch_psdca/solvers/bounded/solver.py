@@ -12,9 +12,9 @@ from torch_psdca.core.potential import Potential
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
-from torch_psdca.features import FeatureSet
 from torch_psdca.modes.annealing import Annealer
 from torch_psdca.modes.watch import Verdict, lost_mode, unseen_error
+from torch_psdca.network.features import FeatureSet
 from torch_psdca.solvers.base import FEWEST_MOVING, Solver
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.state import Info, State

@@ -11,7 +11,7 @@ from torch_psdca.checks.certificate import MOVES, Certificate, Replica, mean_and
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.feature_maps.hidden import Hidden
-from torch_psdca.model import snapshots
+from torch_psdca.network.model import snapshots
 from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.solved.ridge import Ridge
 from torch_psdca.solvers.state import Info, State

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torch_psdca.features import Features
+from torch_psdca.network.features import Features
 
 
 class Neuron(Protocol):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_psdca.tensors import Names, as_tensor, column_names, require_same_columns
+from torch_psdca.tables.tensors import Names, as_tensor, column_names, require_same_columns
 
 NUMBER, DATE, TEXT = "number", "date", "text"
 MOST_LEVELS = 64  # Of a column, the commonest. More fit rarer ones, at a cost in every step.

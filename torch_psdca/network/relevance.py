@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_psdca.standardisation import Standardisation
+from torch_psdca.network.standardisation import Standardisation
 
 EVALUATED, FEWEST_ROWS, MOST_ROWS = 2**15, 32, 2048  # In all, and for a column. More are steadier.
 

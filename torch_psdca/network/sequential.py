@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from torch_psdca.standardisation import Standardisation
+from torch_psdca.network.standardisation import Standardisation
 
 LARGEST_FOLDED = 30.0  # The standardised offset. Folding a larger one into the biases loses digits.
 UNBOUNDED = 2.0**40  # The bound of a column that has none, in its spreads.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_psdca.encoding import Encoding
+from torch_psdca.tables.encoding import Encoding
 
 
 class Standardisation(nn.Module):

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
-from torch_psdca.columns import Columns
-from torch_psdca.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
-from torch_psdca.relevance import relevance
-from torch_psdca.sequential import sequential
-from torch_psdca.standardisation import Standardisation
+from torch_psdca.network.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
+from torch_psdca.network.relevance import relevance
+from torch_psdca.network.sequential import sequential
+from torch_psdca.network.standardisation import Standardisation
+from torch_psdca.tables.columns import Columns
 
 EVALUATED_AT_ONCE = 2**24  # Particles × rows in `forward`. Fewer take less memory, in more calls.
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.

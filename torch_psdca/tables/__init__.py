@@ -1,0 +1,1 @@
+"""Arrays and data frames as tensors, and the encoding of their columns."""
