@@ -26,13 +26,13 @@ from torch_psdca.moves.base import Sampler
 from torch_psdca.moves.stochastic import SAGALD
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.network.neurons import kind_of
-from torch_psdca.sharding.agreement import require_one_problem
 from torch_psdca.sharding.ranks import sharding
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.tuning import Tuning
-from torch_psdca.training import schema
+from torch_psdca.storage import schema
+from torch_psdca.storage.agreement import require_one_problem
+from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.certification import certificate
-from torch_psdca.training.checkpoint import Checkpoint
 from torch_psdca.training.context import plain_mode, trainable
 from torch_psdca.training.endings import ENDINGS, Progress
 from torch_psdca.training.fit import Fit

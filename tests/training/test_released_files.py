@@ -11,7 +11,7 @@ from tests.fixtures.cases import RELEASES
 from tests.support import ROOT, assert_same_bits, fit_briefly, rms
 from torch_psdca import PSDCA, MeanFieldNet
 from torch_psdca.sklearn import base as estimators
-from torch_psdca.training import schema
+from torch_psdca.storage import schema
 
 FOLDER = ROOT / "tests/fixtures"
 EXPECTED = {release: torch.load(FOLDER / release / "expected.pt") for release in RELEASES}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
+from torch_psdca.evidence.settings import Selection
 from torch_psdca.network.model import MeanFieldNet
-from torch_psdca.selection.settings import Selection
 from torch_psdca.training.context import plain_mode
 
 

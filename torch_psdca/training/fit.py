@@ -9,7 +9,7 @@ from torch_psdca.data.source import Source
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.solvers import loop
 from torch_psdca.solvers.state import State
-from torch_psdca.training.checkpoint import Checkpoint
+from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.endings import LastIterate, Progress
 from torch_psdca.training.record import FitResult, Record, Validated
 from torch_psdca.training.reporting import Report

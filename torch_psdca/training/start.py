@@ -12,9 +12,9 @@ from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.evidence.settings import Selection, Settings
 from torch_psdca.network.model import columns_of, is_trained, resize
 from torch_psdca.network.neurons import Kind, kind_of
-from torch_psdca.selection.settings import Selection, Settings
 from torch_psdca.solvers.base import Solver
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.tensors import require_same_columns

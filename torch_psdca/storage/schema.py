@@ -29,9 +29,9 @@ from torch_psdca.solvers.bounded.transport import Pooling, Travelling
 from torch_psdca.solvers.solved.dynamics import Particles
 from torch_psdca.solvers.solved.phases import Solved
 from torch_psdca.solvers.state import Info, State
-from torch_psdca.training.migrations import Stored, migrated
+from torch_psdca.storage.migrations import Stored, migrated
+from torch_psdca.storage.sealed import Sealed, opened
 from torch_psdca.training.run import Run
-from torch_psdca.training.sealed import Sealed, opened
 
 VERSION = 4
 KEY = "psdca"

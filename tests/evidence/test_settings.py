@@ -6,7 +6,7 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 from tests.support import automatic, both_neurons, fit_briefly, fitted, gaussian, rms, seeded, sine
 from torch_psdca import PSDCA
-from torch_psdca.selection import relevance
+from torch_psdca.evidence import relevance
 
 
 @both_neurons

@@ -1,7 +1,7 @@
 """Checks that the ranks of a new run were all given the same problem."""
 
+from torch_psdca.storage.schema import identity
 from torch_psdca.training.run import Run
-from torch_psdca.training.schema import identity
 
 
 def require_one_problem(run: Run) -> None:

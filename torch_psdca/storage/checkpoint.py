@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from torch_psdca.data.memory import workplace
-from torch_psdca.training import schema
+from torch_psdca.storage import schema
+from torch_psdca.storage.migrations import Stored
 from torch_psdca.training.endings import Progress
-from torch_psdca.training.migrations import Stored
 from torch_psdca.training.run import Run
 
 

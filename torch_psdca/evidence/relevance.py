@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.neurons import Kind
-from torch_psdca.selection.measuring import best_constant
 
 PARTICLES, ROWS = 256, 2000  # Drawn anew for each step. More see weaker columns, in more time.
 STEPS, RATE = 30, 0.3  # Of Adam on the logarithms. More let a column fall further.

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from torch_psdca.core.problem import Problem
 from torch_psdca.core.ranks import Ranks
+from torch_psdca.evidence.measuring import best_constant
+from torch_psdca.evidence.relevance import LEAST_RIDGE, PARTICLES
 from torch_psdca.feature_maps.hidden import Hidden
 from torch_psdca.losses import RowLoss
-from torch_psdca.selection.measuring import best_constant
-from torch_psdca.selection.relevance import LEAST_RIDGE, PARTICLES
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.loop import run
 from torch_psdca.solvers.solved.dynamics import Particles
