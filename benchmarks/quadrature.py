@@ -12,10 +12,10 @@ from torch import Tensor
 
 from torch_psdca.checks.monitor import fenchel_gap
 from torch_psdca.core.potential import Potential
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals import Coordinate
 from torch_psdca.duals.base import DualUpdate
+from torch_psdca.solvers.problem import Problem
 
 MAX_PARAMETERS = 3
 NODES = {1: 2001, 2: 241, 3: 81}  # An axis, by dimension. More resolve a colder density.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torch_psdca.arguments import count, non_negative, positive
 from torch_psdca.checks.certificate import Certificate
-from torch_psdca.core.problem import Problem
+from torch_psdca.core.process_group import sharding
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import row_indices
 from torch_psdca.data.memory import Budget
@@ -23,11 +23,11 @@ from torch_psdca.deployment.predictive import Predictive, predictive
 from torch_psdca.duals.base import DualUpdate
 from torch_psdca.losses import LossChoice
 from torch_psdca.moves.base import Sampler
-from torch_psdca.moves.stochastic import SAGALD
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.network.neurons import kind_of
-from torch_psdca.sharding.ranks import sharding
+from torch_psdca.samplers.stochastic import SAGALD
 from torch_psdca.solvers.build import build_solver
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.storage import schema
 from torch_psdca.storage.agreement import require_one_problem

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.langevin.tasks import Task
-from torch_psdca.moves.langevin import Langevin
-from torch_psdca.moves.posterior import Posterior
 from torch_psdca.samplers import SAGALD, SGLD, SVRGLD
+from torch_psdca.samplers.langevin import Langevin
+from torch_psdca.samplers.posterior import Posterior
 from torch_psdca.samplers.tracing import Traced
 
 STEPS = [10 ** (k / 2) for k in range(-7, 5)]  # Times 1/n.

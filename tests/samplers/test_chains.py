@@ -6,8 +6,7 @@ import torch
 from torch.distributions import Normal
 
 from tests.support import assert_same_bits, seeded
-from torch_psdca.moves import posterior
-from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA, sample
+from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA, posterior, sample
 
 ROWS, CHAINS = 20, 4000
 X = torch.randn(ROWS, 2, generator=seeded()) + 1

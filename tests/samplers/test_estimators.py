@@ -7,10 +7,10 @@ import torch
 
 from tests.support import Cosine, assert_same_bits, build, make_problem, sample, seeded, stepped
 from torch_psdca.core.potential import Potential
-from torch_psdca.moves import estimators, potential_sum
-from torch_psdca.moves.finite_sum import minibatches
+from torch_psdca.moves import potential_sum
 from torch_psdca.moves.potential_sum import PotentialSum
-from torch_psdca.samplers import SAGALD, SGLD, SVRGLD
+from torch_psdca.samplers import SAGALD, SGLD, SVRGLD, estimators
+from torch_psdca.samplers.finite_sum import minibatches
 
 ROWS, CHAINS = 10, 4000
 NEURONS = {"tanh": ("tanh", 1), "gated": ("gated", 3), "own": (Cosine(), 1)}

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support import WAVE, assert_same_bits, build, fit_briefly, sample, snapshot, stepped
-from torch_psdca.checks.drift import Drift
 from torch_psdca.samplers import ULA
+from torch_psdca.solvers.stopping import Drift
 
 
 def test_the_result_covers_one_call_and_a_second_soon_stops():

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import non_negative, positive
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, normal, resolve_seed, stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.weights import Weights
@@ -20,6 +19,7 @@ from torch_psdca.data.source import Source
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.features import FeatureSet
 from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.binding import in_users_coordinates
 from torch_psdca.training.context import plain_mode, trainable

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.baselines.base import Baseline, descend, shake
-from torch_psdca.core.problem import Problem
+from torch_psdca.solvers.problem import Problem
 
 
 class MFLD(Baseline):

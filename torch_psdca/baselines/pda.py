@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torch_psdca.arguments import count
 from torch_psdca.baselines.base import Baseline, shake, slopes
-from torch_psdca.core.problem import Problem
 from torch_psdca.data import loaders
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.solvers.problem import Problem
 
 
 class PDA(Baseline):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
+from torch_psdca.solvers.problem import Problem
 
 MEASURED = 256  # Particles. More see a larger dimension, at a cost that grows with their square.
 

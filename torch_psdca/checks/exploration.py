@@ -10,10 +10,10 @@ import math
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import normal
 from torch_psdca.feature_maps import Autograd
 from torch_psdca.feature_maps.chunked import unchunked
+from torch_psdca.solvers.problem import Problem
 
 RESPONSIVE = 8.0  # A spread of w·x that a few chains still cross.
 RAREST = 4.0  # One over the slabs' share of the prior, relative to that. More risks a missed mode.

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.losses.vetting import ROUNDING
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.problem import Problem
 
 
 def fenchel_gap(problem: Problem[Any], predictions: Tensor, duals: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.problem import Problem
 
 
 class Reweighted(NamedTuple):

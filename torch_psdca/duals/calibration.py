@@ -5,10 +5,10 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.newton_system import NewtonSystem
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.problem import Problem
 
 CG_STEPS = 60  # More cancel the noise in more directions.
 LEAST_WEIGHT = 0.01  # Of a particle's present one.

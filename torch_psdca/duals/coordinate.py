@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import count
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.duals.base import Reweighted
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.problem import Problem
 
 SOLVE_TOLERANCE = 1e-12  # Relative. A little above float64's rounding.
 READ_AT_ONCE = 16  # Rows of the features. Fewer take less memory, in more operations.

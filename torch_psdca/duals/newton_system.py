@@ -5,11 +5,11 @@ from itertools import islice
 
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
+from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.conjugate_gradients import conjugate_gradients
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.problem import Problem
 
 
 class NewtonSystem:

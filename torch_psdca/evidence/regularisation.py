@@ -12,15 +12,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.evidence.relevance import LEAST_RIDGE, PARTICLES
-from torch_psdca.feature_maps.hidden import Hidden
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.loop import run
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.solved.dynamics import Particles
+from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.solved.phases import FIRST_ITERATIONS
 from torch_psdca.solvers.solved.ridge import Ridge
 from torch_psdca.solvers.state import State

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core.rotation import leading_directions, rotated
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence import regularisation, relevance
 from torch_psdca.evidence.measuring import ROOM, WIDE, measured
 from torch_psdca.evidence.regularisation import Fit
-from torch_psdca.feature_maps.hidden import Hidden
-from torch_psdca.feature_maps.rotation import leading_directions, rotated
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.neurons import Kind, Readout, kind_of
+from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.tuning import Tuning
 
 RIDGE = 1e-2  # nλ2/R², where no evidence is asked. Less fits more closely, in more epochs.

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torch_psdca.feature_maps import precision
-from torch_psdca.feature_maps.rotation import rotated, unrotated
+from torch_psdca.core import precision
+from torch_psdca.core.rotation import rotated, unrotated
 from torch_psdca.network.features import Features, FeatureSet
 from torch_psdca.network.neurons import BuiltIn
 

@@ -16,10 +16,10 @@ from torch_psdca.arguments import count
 from torch_psdca.mnist import digits
 from torch_psdca.mnist.feature_log import CHART, FeatureLog
 from torch_psdca.mnist.launch import Place, joined, local_ranks
-from torch_psdca.moves.ula import ULA
 from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import NAMED
 from torch_psdca.optimizer import PSDCA
+from torch_psdca.samplers.ula import ULA
 from torch_psdca.storage.checkpoint import write
 
 ULA_STEP_SIZE, ULA_STEPS = 1e-5, 50

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.potential import Potential
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.moves.momentum import Momentum
+from torch_psdca.solvers.problem import Problem
 
 MAX_STAGES = 400  # More follow a colder target faithfully. The last stage takes what is left.
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch_psdca.core.potential import Potential
 from torch_psdca.feature_maps import Autograd
 from torch_psdca.feature_maps.chunked import unchunked
-from torch_psdca.moves.finite_sum import Step
-from torch_psdca.moves.posterior import Posterior
 from torch_psdca.network.neurons import BuiltIn
+from torch_psdca.samplers.finite_sum import Step
+from torch_psdca.samplers.posterior import Posterior
 
 GATHERED_AT_ONCE = 2**20  # Numbers of the particles' own rows. Fewer stay cached, in more calls.
 

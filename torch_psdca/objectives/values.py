@@ -8,7 +8,6 @@ import torch
 
 from torch_psdca.arguments import positive
 from torch_psdca.core.potential import Potential
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import loaders
@@ -22,6 +21,7 @@ from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import kind_of
 from torch_psdca.objectives.entropy import entropy
 from torch_psdca.solvers.build import build_solver
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.tables.tensors import as_tensor
 from torch_psdca.training.binding import in_users_coordinates

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from torch_psdca import progress as bars
 from torch_psdca.arguments import count
+from torch_psdca.core.precision import full_precision
 from torch_psdca.core.randomness import Purpose, resolve_seed, stream
 from torch_psdca.data.arrays import require_finite
-from torch_psdca.feature_maps.precision import full_precision
-from torch_psdca.moves.langevin import Langevin
-from torch_psdca.moves.posterior import Posterior, eager
 from torch_psdca.samplers.diagnosis import diagnose
+from torch_psdca.samplers.langevin import Langevin
+from torch_psdca.samplers.posterior import Posterior, eager
 from torch_psdca.samplers.support import supported, validation_kept
 from torch_psdca.samplers.tracing import Compiled, Traced
 from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torch_psdca.moves.langevin import Langevin, Unadjusted
-from torch_psdca.moves.posterior import Posterior
+from torch_psdca.samplers.langevin import Langevin, Unadjusted
+from torch_psdca.samplers.posterior import Posterior
 
 TESTED = 64  # Draws on which all rows are evaluated. More see a rarer fault, at a step's cost each.
 FEWEST_DRAWS = 8  # Of a chain. Fewer show nothing about its mixing.

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from torch_psdca.checks.drift import Drift
 from torch_psdca.core.weights import Weights
 from torch_psdca.modes.watch import Verdict
 from torch_psdca.solvers.bounded.dynamics import Motion
@@ -15,6 +14,7 @@ from torch_psdca.solvers.bounded.nystrom import Nystrom
 from torch_psdca.solvers.bounded.reweighting import Reweighting
 from torch_psdca.solvers.bounded.transport import LEAST_TIME, Pooling, Travelling
 from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.stopping import Drift
 from torch_psdca.solvers.transitions import POOL, REWEIGHT, START, TRAVEL
 
 Stored = dict[str, Any]

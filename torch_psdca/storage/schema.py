@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.checks.drift import Drift
 from torch_psdca.core.records import mapped, members
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
@@ -29,6 +28,7 @@ from torch_psdca.solvers.bounded.transport import Pooling, Travelling
 from torch_psdca.solvers.solved.dynamics import Particles
 from torch_psdca.solvers.solved.phases import Solved
 from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.stopping import Drift
 from torch_psdca.storage.migrations import Stored, migrated
 from torch_psdca.storage.sealed import Sealed, opened
 from torch_psdca.training.run import Run

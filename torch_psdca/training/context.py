@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_psdca.feature_maps.precision import full_precision
+from torch_psdca.core.precision import full_precision
 from torch_psdca.network.model import MeanFieldNet
 
 

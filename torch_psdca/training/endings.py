@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.solvers import loop
 from torch_psdca.solvers.base import Solver
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 
 

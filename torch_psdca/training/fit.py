@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.data.source import Source
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.solvers import loop
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.endings import LastIterate, Progress

@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 from torch_psdca.arguments import positive
-from torch_psdca.core.problem import Problem
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.solvers import loop
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.training.record import PathPoint, PathResult, Record
 from torch_psdca.training.run import Run

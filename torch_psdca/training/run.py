@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
@@ -18,6 +17,7 @@ from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.network.model import MeanFieldNet, columns_of, is_trained, with_particles
 from torch_psdca.solvers.base import Solver
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.solvers.transitions import Event
 from torch_psdca.tables.tensors import require_same_columns

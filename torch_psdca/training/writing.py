@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.standard import Standard
-from torch_psdca.feature_maps.hidden import Hidden
 from torch_psdca.network.model import MeanFieldNet, mark_written, resize
+from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.tables.columns import Columns
 
 

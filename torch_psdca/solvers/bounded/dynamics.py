@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.network.features import FeatureSet
 from torch_psdca.solvers.bounded.metric import Metric
+from torch_psdca.solvers.problem import Problem
 
 FRICTION, LEAST_FRICTION = 0.6, 1.5  # Over a motion's frequency, and at least. Less mixes sooner.
 DAMPING = 0.7  # The friction of a step over δ's share, at least. Less lets the duals overshoot.

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torch_psdca.checks import monitor
-from torch_psdca.checks.drift import Drift
 from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
@@ -20,6 +19,7 @@ from torch_psdca.solvers.base import Epoch
 from torch_psdca.solvers.bounded import dynamics, metric
 from torch_psdca.solvers.bounded.dynamics import Motion
 from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.stopping import Drift
 
 REBUILD = 3  # The growth of the run between builds of the metric. More spends less on them.
 FIRST_RANK, RANK_GROWTH = 64, 4  # With each step. More spends more on a metric that soon dates.

@@ -9,7 +9,6 @@ from torch_psdca.checks import monitor
 from torch_psdca.checks.certificate import Certificate, Replica, certify
 from torch_psdca.checks.dimension import MEASURED, effective_dimension
 from torch_psdca.core.potential import Potential
-from torch_psdca.core.problem import Problem
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.modes.annealing import Annealer
@@ -17,6 +16,7 @@ from torch_psdca.modes.watch import Verdict, lost_mode, unseen_error
 from torch_psdca.network.features import FeatureSet
 from torch_psdca.solvers.base import FEWEST_MOVING, Solver
 from torch_psdca.solvers.bounded.reweighting import Reweight
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.solvers.transitions import POOL, REWEIGHT, TRAVEL, Event
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
-from torch_psdca.feature_maps.hidden import Hidden
+from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.solved.ridge import Ridge, Solution
 
 ERROR, MOST_ERROR = 0.015, 0.3  # Of E in a step: for each direction, and in all. More adds bias.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_psdca.core.problem import Problem
-from torch_psdca.feature_maps.hidden import Block, Hidden
+from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.solved.hidden import Block, Hidden
 
 GRAM_ROWS = 8  # To a particle, for the preconditioner. Fewer need more conjugate gradients.
 STRIPS = 4  # Of the Gram matrix, whose upper half is skipped. More skip more, in smaller products.

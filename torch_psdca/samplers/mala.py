@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import normal, uniform
-from torch_psdca.moves.finite_sum import FiniteSum
-from torch_psdca.moves.langevin import Langevin
+from torch_psdca.samplers.finite_sum import FiniteSum
+from torch_psdca.samplers.langevin import Langevin
 
 
 class MALA(Langevin):

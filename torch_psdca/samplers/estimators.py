@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torch_psdca.moves.finite_sum import FiniteSum
+from torch_psdca.samplers.finite_sum import FiniteSum
 
 STORED_AT_ONCE = 2**20  # Chains times rows, in filling the table. Fewer take less working memory.
 

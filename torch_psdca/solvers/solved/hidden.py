@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_psdca.feature_maps import precision
-from torch_psdca.feature_maps.rotation import unrotated
+from torch_psdca.core import precision
+from torch_psdca.core.rotation import unrotated
 from torch_psdca.network.neurons import Kind
 
 

@@ -12,9 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_psdca.core.problem import Problem
 from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.loop import run
+from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 
 SAMPLES, MOST_BETWEEN = 3, 3  # Of its predictions, and epochs between them. More see slower noise.

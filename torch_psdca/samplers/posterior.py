@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.moves.finite_sum import Step
+from torch_psdca.samplers.finite_sum import Step
 
 EVALUATED_AT_ONCE = 2**19  # Chains times rows. Fewer take less memory, in more operations.
 

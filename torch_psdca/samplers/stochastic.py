@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import count
-from torch_psdca.moves.estimators import Anchored, Estimator, Minibatch, Stored
-from torch_psdca.moves.finite_sum import FiniteSum, minibatches
-from torch_psdca.moves.langevin import Unadjusted
+from torch_psdca.samplers.estimators import Anchored, Estimator, Minibatch, Stored
+from torch_psdca.samplers.finite_sum import FiniteSum, minibatches
+from torch_psdca.samplers.langevin import Unadjusted
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from torch_psdca.moves.estimators import Estimator, Minibatch
-from torch_psdca.moves.finite_sum import FiniteSum
-from torch_psdca.moves.langevin import Unadjusted
+from torch_psdca.samplers.estimators import Estimator, Minibatch
+from torch_psdca.samplers.finite_sum import FiniteSum
+from torch_psdca.samplers.langevin import Unadjusted
 
 
 class ULA(Unadjusted):

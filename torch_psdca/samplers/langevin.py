@@ -15,9 +15,9 @@ from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import normal
 from torch_psdca.moves.base import Moved
-from torch_psdca.moves.estimators import Estimator
-from torch_psdca.moves.finite_sum import FiniteSum
 from torch_psdca.moves.potential_sum import PotentialSum
+from torch_psdca.samplers.estimators import Estimator
+from torch_psdca.samplers.finite_sum import FiniteSum
 
 
 @dataclass(frozen=True)
