@@ -20,7 +20,7 @@ from benchmarks.large_problems import Large
 from benchmarks.references import Reference, distance, reference
 from benchmarks.small_problems import SMALL, Small
 from torch_psdca.optimizer import with_tuning
-from torch_psdca.solvers.tuning import Tuning
+from torch_psdca.solvers.bounded.tuning import Tuning
 
 SEEDS, EPOCHS = 3, 250
 

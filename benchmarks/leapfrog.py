@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import command, large_problems
 from benchmarks.race import clock
-from torch_psdca.core.potential import Potential
-from torch_psdca.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.potential import Potential
 
 EXTRA_STEPS, REPEATS = 8, 15
 

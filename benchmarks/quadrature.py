@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_psdca.checks.monitor import fenchel_gap
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals import Coordinate
-from torch_psdca.duals.base import DualUpdate
+from torch_psdca.solvers.bounded.duals import Coordinate
+from torch_psdca.solvers.bounded.duals.base import DualUpdate
+from torch_psdca.solvers.bounded.monitor import fenchel_gap
+from torch_psdca.solvers.bounded.potential import Potential
 from torch_psdca.solvers.problem import Problem
 
 MAX_PARAMETERS = 3

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from benchmarks.quadrature import Quadrature
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.duals import Newton
-from torch_psdca.feature_maps import Autograd
 from torch_psdca.losses import RowLoss, resolve_loss
 from torch_psdca.network.neurons import Neuron, kind_of, resolve_neuron
+from torch_psdca.solvers.bounded.duals import Newton
+from torch_psdca.solvers.bounded.feature_maps import Autograd
 from torch_psdca.solvers.problem import Problem
 
 

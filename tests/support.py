@@ -11,13 +11,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.small_problems import SMALL
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.feature_maps import Autograd
 from torch_psdca.losses import RowLoss, resolve_loss
 from torch_psdca.network.neurons import kind_of, resolve_neuron
 from torch_psdca.optimizer import with_tuning
 from torch_psdca.samplers import MALA, ULA
+from torch_psdca.solvers.bounded.feature_maps import Autograd
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.tuning import Tuning
 
 ROOT = Path(__file__).parent.parent
 WAVE, SIDES = SMALL["wave"], SMALL["sides"]

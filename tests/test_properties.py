@@ -9,8 +9,8 @@ import torch
 from tests.support import build, fit_briefly, make_problem, seeded
 from torch_psdca import MeanFieldNet
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals import Coordinate, Newton
 from torch_psdca.samplers import MALA, ULA
+from torch_psdca.solvers.bounded.duals import Coordinate, Newton
 
 
 def draw(seed):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.arguments import count, non_negative, positive
-from torch_psdca.checks.certificate import Certificate
 from torch_psdca.core.process_group import sharding
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import row_indices
@@ -20,15 +19,16 @@ from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
 from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive, predictive
-from torch_psdca.duals.base import DualUpdate
 from torch_psdca.losses import LossChoice
-from torch_psdca.moves.base import Sampler
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.network.neurons import kind_of
 from torch_psdca.samplers.stochastic import SAGALD
+from torch_psdca.solvers.bounded.certificate import Certificate
+from torch_psdca.solvers.bounded.duals.base import DualUpdate
+from torch_psdca.solvers.bounded.moves.base import Sampler
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.storage import schema
 from torch_psdca.storage.agreement import require_one_problem
 from torch_psdca.storage.checkpoint import Checkpoint

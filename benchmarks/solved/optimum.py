@@ -14,7 +14,7 @@ from benchmarks.exact_relu import EXACT
 from benchmarks.large_problems import Large
 from benchmarks.references import Reference, distance
 from torch_psdca.optimizer import with_tuning
-from torch_psdca.solvers.tuning import Tuning
+from torch_psdca.solvers.bounded.tuning import Tuning
 
 SEEDS = 10
 LONG_STEPS = with_tuning(Tuning(pace=2.0))

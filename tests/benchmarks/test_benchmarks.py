@@ -17,7 +17,7 @@ from benchmarks.langevin import curves, tasks
 from benchmarks.large_problems import Large
 from tests.support import WAVE, seeded
 from torch_psdca.samplers import SAGALD, SGLD
-from torch_psdca.solvers.tuning import Tuning
+from torch_psdca.solvers.bounded.tuning import Tuning
 
 TINY = Large(WAVE.x, WAVE.y, WAVE.x, 1e-2, 1e-2, 0.03, slow_step=1.0, slow_steps=1000)
 OPTIMUM = references.Reference(WAVE.predictions, WAVE.predictions, 0.0)

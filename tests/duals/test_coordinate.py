@@ -3,9 +3,9 @@ import torch
 
 from tests.support import make_problem, seeded
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.coordinate import Coordinate, maximise, maximise_coupled
 from torch_psdca.losses import RowLoss, resolve_loss
 from torch_psdca.network.features import Features
+from torch_psdca.solvers.bounded.duals.coordinate import Coordinate, maximise, maximise_coupled
 
 
 def test_a_dual_raised_by_n_lambda2_tilts_the_weights_by_the_features():

@@ -6,8 +6,8 @@ import torch
 from tests.support import make_problem, sample, seeded
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals import Newton
-from torch_psdca.duals.calibration import calibrated
+from torch_psdca.solvers.bounded.duals import Newton
+from torch_psdca.solvers.bounded.duals.calibration import calibrated
 
 
 def setting(rows, loss="squared", **options):

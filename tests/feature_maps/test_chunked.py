@@ -17,12 +17,12 @@ from tests.support import (
     stepped,
 )
 from torch_psdca import MeanFieldNet
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals import Coordinate, Newton
-from torch_psdca.feature_maps.chunked import Chunked
 from torch_psdca.network import model
 from torch_psdca.samplers import SAGALD, SVRGLD
+from torch_psdca.solvers.bounded.duals import Coordinate, Newton
+from torch_psdca.solvers.bounded.feature_maps.chunked import Chunked
+from torch_psdca.solvers.bounded.potential import Potential
 
 
 class Largest(TorchDispatchMode):

@@ -4,9 +4,9 @@ import torch
 from tests.support import seeded
 from torch_psdca.core import rotation
 from torch_psdca.core.rotation import principal_directions
-from torch_psdca.feature_maps import Autograd, ClosedForm
 from torch_psdca.network.features import Features
 from torch_psdca.network.neurons import resolve_neuron
+from torch_psdca.solvers.bounded.feature_maps import Autograd, ClosedForm
 
 
 def randn(*shape, seed=0):

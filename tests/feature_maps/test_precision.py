@@ -9,9 +9,9 @@ from benchmarks.exact_relu import EXACT
 from benchmarks.small_problems import SMALL
 from tests.support import assert_same_bits, build, sample, seeded, stepped, tuned
 from torch_psdca.core import precision
-from torch_psdca.core.potential import Potential
-from torch_psdca.feature_maps import ClosedForm, closed_form
-from torch_psdca.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.feature_maps import ClosedForm, closed_form
+from torch_psdca.solvers.bounded.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.potential import Potential
 
 
 @pytest.fixture

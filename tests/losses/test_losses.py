@@ -7,10 +7,10 @@ from torch.nn import functional
 
 from tests.support import make_problem, seeded
 from torch_psdca import MeanFieldNet
-from torch_psdca.checks.monitor import fenchel_gap
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.training_set import training_set
 from torch_psdca.losses import resolve_loss
+from torch_psdca.solvers.bounded.monitor import fenchel_gap
 
 ROWS, OUTPUTS = 12, 3
 F, REALS = 2 * torch.randn(2, ROWS, OUTPUTS, generator=seeded(), dtype=torch.float64)

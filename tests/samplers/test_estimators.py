@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.support import Cosine, assert_same_bits, build, make_problem, sample, seeded, stepped
-from torch_psdca.core.potential import Potential
-from torch_psdca.moves import potential_sum
-from torch_psdca.moves.potential_sum import PotentialSum
 from torch_psdca.samplers import SAGALD, SGLD, SVRGLD, estimators
 from torch_psdca.samplers.finite_sum import minibatches
+from torch_psdca.solvers.bounded.moves import potential_sum
+from torch_psdca.solvers.bounded.moves.potential_sum import PotentialSum
+from torch_psdca.solvers.bounded.potential import Potential
 
 ROWS, CHAINS = 10, 4000
 NEURONS = {"tanh": ("tanh", 1), "gated": ("gated", 3), "own": (Cosine(), 1)}

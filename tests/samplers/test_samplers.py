@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support import WAVE, build, fit_briefly, seeded, stepped
-from torch_psdca.core.potential import Potential
-from torch_psdca.moves.momentum import Momentum
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
+from torch_psdca.solvers.bounded.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.potential import Potential
 
 CHAINS = 8000
 

@@ -32,7 +32,7 @@ from tests.support import (
     write_digits,
 )
 from torch_psdca import MeanFieldNet
-from torch_psdca.modes import watch
+from torch_psdca.solvers.bounded.modes import watch
 
 SHARES = (2596, 1500)
 

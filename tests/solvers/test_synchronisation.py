@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from benchmarks import large_problems
 from tests.support import WAVE, build, fit_briefly, sample, seeded, tuned
 from torch_psdca import MeanFieldNet
-from torch_psdca.core.potential import Potential
-from torch_psdca.moves.momentum import Momentum
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
+from torch_psdca.solvers.bounded.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.potential import Potential
 
 READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose"}
 READS |= {"__bool__", "__float__", "__int__", "__index__"}

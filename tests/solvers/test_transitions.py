@@ -1,6 +1,6 @@
 import pytest
 
-from torch_psdca.solvers.transitions import Event, next_phase
+from torch_psdca.solvers.bounded.transitions import Event, next_phase
 
 # For each event, what follows start, travel, pool and reweight: if stiff, and if not.
 FOLLOWS = {

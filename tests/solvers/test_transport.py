@@ -22,7 +22,7 @@ from tests.support import (
     tuned,
 )
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.modes import watch
+from torch_psdca.solvers.bounded.modes import watch
 from torch_psdca.training import endings
 
 SIGN = large_problems.sign(7)

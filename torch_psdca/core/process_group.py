@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.randomness import branch
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.records import mapped
 from torch_psdca.network.features import FeatureSet
 from torch_psdca.network.neurons import Kind
-from torch_psdca.sharding.features import ShardedFeatures
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.sharded import ShardedFeatures
 from torch_psdca.solvers.problem import Problem
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded.cloud import Cloud
 from torch_psdca.solvers.problem import Problem
 
 T = TypeVar("T")

@@ -16,6 +16,7 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.evidence.relevance import LEAST_RIDGE, PARTICLES
 from torch_psdca.losses import RowLoss
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.loop import run
 from torch_psdca.solvers.problem import Problem
@@ -24,7 +25,6 @@ from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.solved.phases import FIRST_ITERATIONS
 from torch_psdca.solvers.solved.ridge import Ridge
 from torch_psdca.solvers.state import State
-from torch_psdca.solvers.tuning import Tuning
 
 ROUNDS, SETTLED = 8, 0.15  # Of MacKay's update, and the change of the ridge that ends them.
 SHRINKAGE = 0.02  # Of the best constant, in logits, at most. Less needs smaller inputs.

@@ -17,8 +17,8 @@ from torch_psdca.evidence.measuring import ROOM, WIDE, measured
 from torch_psdca.evidence.regularisation import Fit
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.neurons import Kind, Readout, kind_of
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.solved.hidden import Hidden
-from torch_psdca.solvers.tuning import Tuning
 
 RIDGE = 1e-2  # nλ2/R², where no evidence is asked. Less fits more closely, in more epochs.
 REAL_SCALE, BINARY_SCALE, CLASSES_SCALE = 6.0, 10.0, 5.0  # R, where a λ is given.

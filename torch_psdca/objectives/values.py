@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from torch_psdca.arguments import positive
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import loaders
@@ -16,13 +15,14 @@ from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import LossChoice
-from torch_psdca.modes.annealing import Annealer
 from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import kind_of
 from torch_psdca.objectives.entropy import entropy
+from torch_psdca.solvers.bounded.modes.annealing import Annealer
+from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.tuning import Tuning
 from torch_psdca.tables.tensors import as_tensor
 from torch_psdca.training.binding import in_users_coordinates
 from torch_psdca.training.context import plain_mode

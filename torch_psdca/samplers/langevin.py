@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import count, positive
-from torch_psdca.core.cloud import Cloud
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import normal
-from torch_psdca.moves.base import Moved
-from torch_psdca.moves.potential_sum import PotentialSum
 from torch_psdca.samplers.estimators import Estimator
 from torch_psdca.samplers.finite_sum import FiniteSum
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.moves.base import Moved
+from torch_psdca.solvers.bounded.moves.potential_sum import PotentialSum
+from torch_psdca.solvers.bounded.potential import Potential
 
 
 @dataclass(frozen=True)

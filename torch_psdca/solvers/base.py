@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import positive
-from torch_psdca.checks.certificate import Certificate, Replica
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.weights import Weights
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded.certificate import Certificate, Replica
+from torch_psdca.solvers.bounded.transitions import POOL, REWEIGHT, START, TRAVEL, Event, next_phase
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
-from torch_psdca.solvers.transitions import POOL, REWEIGHT, START, TRAVEL, Event, next_phase
-from torch_psdca.solvers.tuning import Tuning
 
 FEWEST_MOVING = 128  # Fewer move more cheaply, with more bias, and lose a mode more often.
 

@@ -5,19 +5,19 @@ from typing import Any
 
 from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.core.ranks import Ranks
-from torch_psdca.duals import Coordinate, Newton
-from torch_psdca.duals.base import DualUpdate
-from torch_psdca.moves.base import Sampler
-from torch_psdca.moves.momentum import Momentum
 from torch_psdca.network.neurons import Kind
 from torch_psdca.solvers.base import Phase, Solver
+from torch_psdca.solvers.bounded.duals import Coordinate, Newton
+from torch_psdca.solvers.bounded.duals.base import DualUpdate
+from torch_psdca.solvers.bounded.moves.base import Sampler
+from torch_psdca.solvers.bounded.moves.momentum import Momentum
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.bounded.solver import ParticleSDCA
-from torch_psdca.solvers.bounded.transport import Pool, Travel
+from torch_psdca.solvers.bounded.transitions import POOL, REWEIGHT, TRAVEL
+from torch_psdca.solvers.bounded.transport.phases import Pool, Travel
+from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.solved import phases as solved
 from torch_psdca.solvers.solved.solver import SolvedWeights
-from torch_psdca.solvers.transitions import POOL, REWEIGHT, TRAVEL
-from torch_psdca.solvers.tuning import Tuning
 
 
 def build_solver(

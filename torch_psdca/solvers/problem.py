@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from torch_psdca.core.cloud import Cloud
-from torch_psdca.feature_maps import FeatureMap
 from torch_psdca.losses import RowLoss
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.feature_maps import FeatureMap
 
 F = TypeVar("F", default=FeatureMap, covariant=True)
 

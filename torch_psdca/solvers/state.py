@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_psdca.core.records import mapped
 from torch_psdca.core.weights import Weights
-from torch_psdca.modes.watch import Verdict
+from torch_psdca.solvers.bounded.modes.watch import Verdict
 
 
 class Info(NamedTuple):

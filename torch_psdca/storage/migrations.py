@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from torch_psdca.core.weights import Weights
-from torch_psdca.modes.watch import Verdict
-from torch_psdca.solvers.bounded.dynamics import Motion
-from torch_psdca.solvers.bounded.metric import Metric
-from torch_psdca.solvers.bounded.nystrom import Nystrom
+from torch_psdca.solvers.bounded.modes.watch import Verdict
 from torch_psdca.solvers.bounded.reweighting import Reweighting
-from torch_psdca.solvers.bounded.transport import LEAST_TIME, Pooling, Travelling
+from torch_psdca.solvers.bounded.transitions import POOL, REWEIGHT, START, TRAVEL
+from torch_psdca.solvers.bounded.transport.dynamics import Motion
+from torch_psdca.solvers.bounded.transport.metric import Metric
+from torch_psdca.solvers.bounded.transport.nystrom import Nystrom
+from torch_psdca.solvers.bounded.transport.phases import LEAST_TIME, Pooling, Travelling
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.solvers.stopping import Drift
-from torch_psdca.solvers.transitions import POOL, REWEIGHT, START, TRAVEL
 
 Stored = dict[str, Any]
 

@@ -17,14 +17,14 @@ from torch_psdca.core.records import mapped, members
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.standard import Standard
-from torch_psdca.modes.watch import Verdict
 from torch_psdca.network.model import is_trained
 from torch_psdca.network.neurons import kind_of
-from torch_psdca.solvers.bounded.dynamics import Motion
-from torch_psdca.solvers.bounded.metric import Metric
-from torch_psdca.solvers.bounded.nystrom import Nystrom
+from torch_psdca.solvers.bounded.modes.watch import Verdict
 from torch_psdca.solvers.bounded.reweighting import Reweighting
-from torch_psdca.solvers.bounded.transport import Pooling, Travelling
+from torch_psdca.solvers.bounded.transport.dynamics import Motion
+from torch_psdca.solvers.bounded.transport.metric import Metric
+from torch_psdca.solvers.bounded.transport.nystrom import Nystrom
+from torch_psdca.solvers.bounded.transport.phases import Pooling, Travelling
 from torch_psdca.solvers.solved.dynamics import Particles
 from torch_psdca.solvers.solved.phases import Solved
 from torch_psdca.solvers.state import Info, State

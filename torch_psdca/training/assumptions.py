@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from torch_psdca.checks.exploration import steepest_column
 from torch_psdca.core.randomness import normal
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.feature_maps import Autograd
 from torch_psdca.network.model import MeanFieldNet, is_trained
 from torch_psdca.network.neurons import kind_of
+from torch_psdca.solvers.bounded.exploration import steepest_column
+from torch_psdca.solvers.bounded.feature_maps import Autograd
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.tables.tensors import Names

@@ -11,9 +11,9 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.data.memory import Budget, workplace
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap
-from torch_psdca.feature_maps.chunked import Chunked
 from torch_psdca.network.neurons import kind_of
+from torch_psdca.solvers.bounded.feature_maps import Autograd, ClosedForm, FeatureMap
+from torch_psdca.solvers.bounded.feature_maps.chunked import Chunked
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.solved.hidden import Hidden
 

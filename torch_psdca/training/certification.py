@@ -4,12 +4,12 @@ import math
 import warnings
 from dataclasses import replace
 
-from torch_psdca.checks.certificate import Certificate
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.rotation import principal_directions
 from torch_psdca.network.neurons import kind_of
 from torch_psdca.solvers.base import FEWEST_MOVING
+from torch_psdca.solvers.bounded.certificate import Certificate
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.second_run import SecondRun

@@ -17,9 +17,9 @@ from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.network.model import MeanFieldNet, columns_of, is_trained, with_particles
 from torch_psdca.solvers.base import Solver
+from torch_psdca.solvers.bounded.transitions import Event
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
-from torch_psdca.solvers.transitions import Event
 from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training import binding
 from torch_psdca.training.assumptions import Assumptions

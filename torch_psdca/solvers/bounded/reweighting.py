@@ -7,19 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.checks import monitor
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.base import DualUpdate, require_finite_duals
-from torch_psdca.duals.calibration import calibrated
 from torch_psdca.losses.vetting import ROUNDING
-from torch_psdca.moves.base import Sampler
 from torch_psdca.network.features import probe
 from torch_psdca.solvers.base import Epoch
+from torch_psdca.solvers.bounded import monitor
+from torch_psdca.solvers.bounded.duals.base import DualUpdate, require_finite_duals
+from torch_psdca.solvers.bounded.duals.calibration import calibrated
+from torch_psdca.solvers.bounded.moves.base import Sampler
+from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.bounded.transitions import REWEIGHT, Event
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.solvers.stopping import Drift
-from torch_psdca.solvers.transitions import REWEIGHT, Event
 
 RENEWAL = 1.5  # In a window. More waits longer for particles that mix slowly.
 FLOOR_MARGIN = 2.0  # Less stops nearer the floor, but may never see the gap get there.

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from torch_psdca.checks import monitor
-from torch_psdca.checks.certificate import Certificate, Replica, certify
-from torch_psdca.checks.dimension import MEASURED, effective_dimension
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
-from torch_psdca.modes.annealing import Annealer
-from torch_psdca.modes.watch import Verdict, lost_mode, unseen_error
 from torch_psdca.network.features import FeatureSet
 from torch_psdca.solvers.base import FEWEST_MOVING, Solver
+from torch_psdca.solvers.bounded import monitor
+from torch_psdca.solvers.bounded.certificate import Certificate, Replica, certify
+from torch_psdca.solvers.bounded.dimension import MEASURED, effective_dimension
+from torch_psdca.solvers.bounded.modes.annealing import Annealer
+from torch_psdca.solvers.bounded.modes.watch import Verdict, lost_mode, unseen_error
+from torch_psdca.solvers.bounded.potential import Potential
 from torch_psdca.solvers.bounded.reweighting import Reweight
+from torch_psdca.solvers.bounded.transitions import POOL, REWEIGHT, TRAVEL, Event
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import Info, State
-from torch_psdca.solvers.transitions import POOL, REWEIGHT, TRAVEL, Event
 
 ROUGH = 20.0  # The floor, in nats, up to which a run re-weights. More lets noise starve its modes.
 LEEWAY = 2.0  # Once re-weighting. It keeps a run on the border from going back and forth.

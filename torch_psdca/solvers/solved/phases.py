@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.checks import monitor
 from torch_psdca.core.randomness import normal
 from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.base import Epoch
+from torch_psdca.solvers.bounded import monitor
+from torch_psdca.solvers.bounded.transitions import POOL, Event
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.solved import dynamics
 from torch_psdca.solvers.solved.dynamics import Particles
@@ -19,7 +20,6 @@ from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.solved.ridge import Ridge
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.solvers.stopping import Drift
-from torch_psdca.solvers.transitions import POOL, Event
 
 STEPS = 5  # In an epoch. More make its snapshots more independent, and wait less for a GPU.
 FIRST_ITERATIONS, MOST_ITERATIONS = 4, 40  # Of conjugate gradients in a step.

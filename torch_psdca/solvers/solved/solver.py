@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torch_psdca.checks import monitor
-from torch_psdca.checks.certificate import MOVES, Certificate, Replica, mean_and_error
 from torch_psdca.core.weights import Weights
 from torch_psdca.network.model import snapshots
 from torch_psdca.solvers.base import Solver
+from torch_psdca.solvers.bounded import monitor
+from torch_psdca.solvers.bounded.certificate import MOVES, Certificate, Replica, mean_and_error
+from torch_psdca.solvers.bounded.transitions import Event
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.solved.ridge import Ridge
 from torch_psdca.solvers.state import Info, State
-from torch_psdca.solvers.transitions import Event
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.newton_system import NewtonSystem
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded.duals.newton_system import NewtonSystem
 from torch_psdca.solvers.problem import Problem
 
 CG_STEPS = 60  # More cancel the noise in more directions.

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from torch_psdca.core.potential import Potential
-from torch_psdca.feature_maps import Autograd
-from torch_psdca.feature_maps.chunked import unchunked
 from torch_psdca.network.neurons import BuiltIn
 from torch_psdca.samplers.finite_sum import Step
 from torch_psdca.samplers.posterior import Posterior
+from torch_psdca.solvers.bounded.feature_maps import Autograd
+from torch_psdca.solvers.bounded.feature_maps.chunked import unchunked
+from torch_psdca.solvers.bounded.potential import Potential
 
 GATHERED_AT_ONCE = 2**20  # Numbers of the particles' own rows. Fewer stay cached, in more calls.
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.newton_system import NewtonSystem
-from torch_psdca.modes.search import Finding
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.duals.newton_system import NewtonSystem
+from torch_psdca.solvers.bounded.modes.search import Finding
 from torch_psdca.solvers.problem import Problem
 
 BORN = 0.02  # The share of the particles. Later epochs correct it either way.

@@ -10,13 +10,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from torch_psdca.checks.monitor import fenchel_gap, sound
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.weights import Weights
-from torch_psdca.modes.annealing import Annealer
-from torch_psdca.modes.rescue import Rescue
-from torch_psdca.modes.search import search
-from torch_psdca.modes.watch import KEPT_SAMPLE, MOST_MEASURED
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.modes.annealing import Annealer
+from torch_psdca.solvers.bounded.modes.rescue import Rescue
+from torch_psdca.solvers.bounded.modes.search import search
+from torch_psdca.solvers.bounded.modes.watch import KEPT_SAMPLE, MOST_MEASURED
+from torch_psdca.solvers.bounded.monitor import fenchel_gap, sound
 from torch_psdca.solvers.problem import Problem
 
 # Each of these makes the estimate steadier, at a cost in proportion.

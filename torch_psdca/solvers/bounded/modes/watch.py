@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.weights import Weights
-from torch_psdca.modes.annealing import Annealer
-from torch_psdca.modes.rescue import Rescue
-from torch_psdca.modes.search import search
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.modes.annealing import Annealer
+from torch_psdca.solvers.bounded.modes.rescue import Rescue
+from torch_psdca.solvers.bounded.modes.search import search
 from torch_psdca.solvers.problem import Problem
 
 # These follow the particle count, so that the searches stay a fixed share of a fit's work.

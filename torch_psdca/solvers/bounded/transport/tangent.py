@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_psdca.feature_maps.closed_form import ClosedForm
+from torch_psdca.solvers.bounded.feature_maps.closed_form import ClosedForm
 
 
 class TangentKernel:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import normal
-from torch_psdca.feature_maps import ClosedForm
-from torch_psdca.feature_maps.chunked import Chunked, unchunked
-from torch_psdca.solvers.bounded.nystrom import Nystrom, factorise, inverted
-from torch_psdca.solvers.bounded.tangent import TangentKernel
+from torch_psdca.solvers.bounded.feature_maps import ClosedForm
+from torch_psdca.solvers.bounded.feature_maps.chunked import Chunked, unchunked
+from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.bounded.transport.nystrom import Nystrom, factorise, inverted
+from torch_psdca.solvers.bounded.transport.tangent import TangentKernel
 from torch_psdca.solvers.problem import Problem
 
 ANGLE = 0.9  # A step's turn in a particle's stiffest motion. More risks one that was not foreseen.

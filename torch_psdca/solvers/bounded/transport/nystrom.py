@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.solvers.bounded.tangent import TangentKernel
+from torch_psdca.solvers.bounded.transport.tangent import TangentKernel
 
 BLOCK = 64  # Rows added at once. Fewer stop nearer the least rank, in more operations.
 RESOLVED = 2.0  # An eigenvalue that may be left out. Less takes a higher rank.

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torch_psdca.feature_maps import Autograd, ClosedForm, FeatureMap
 from torch_psdca.network.features import Features, FeatureSet
+from torch_psdca.solvers.bounded.feature_maps import Autograd, ClosedForm, FeatureMap
 
 
 @dataclass(frozen=True)

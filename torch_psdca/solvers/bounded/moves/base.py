@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
-from torch_psdca.core.potential import Potential
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.potential import Potential
 
 
 class Moved(NamedTuple):

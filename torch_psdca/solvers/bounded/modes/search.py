@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.weights import Weights
-from torch_psdca.modes.annealing import Annealer
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.modes.annealing import Annealer
 
 SETTLING_MOVES = 8  # Fewer mistake a particle's lucky moment for a deep mode.
 MEASURED_MOVES = 5  # More average the noise better, at a cost in every search.

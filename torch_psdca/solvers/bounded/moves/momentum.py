@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.randomness import normal, uniform
-from torch_psdca.moves.base import Moved
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.moves.base import Moved
+from torch_psdca.solvers.bounded.potential import Potential
 
 TARGET_ACCEPTANCE = 0.75  # Lower takes longer steps, and wastes more of them.
 ADAPTATION_RATE = 2.0  # Higher follows a changing potential faster, and overshoots more.

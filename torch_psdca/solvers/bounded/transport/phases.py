@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.checks import monitor
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.calibration import calibrated
 from torch_psdca.solvers.base import Epoch
-from torch_psdca.solvers.bounded.dynamics import Motion
-from torch_psdca.solvers.bounded.motion import begin, move, selected
+from torch_psdca.solvers.bounded import monitor
+from torch_psdca.solvers.bounded.duals.calibration import calibrated
+from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.bounded.transitions import POOL, TRAVEL, Event
+from torch_psdca.solvers.bounded.transport.dynamics import Motion
+from torch_psdca.solvers.bounded.transport.motion import begin, move, selected
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.solvers.stopping import Drift
-from torch_psdca.solvers.transitions import POOL, TRAVEL, Event
 
 FEWEST_STEPS, TRAVEL_STEPS, MOST_STEPS = 4, 8, 100  # In an epoch: at first, on the way, at most.
 SETTLING_STEPS = 12  # Before masses shift. Fewer weigh particles that are still on their way.

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.checks import monitor
-from torch_psdca.core.cloud import Cloud
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.base import require_finite_duals
 from torch_psdca.solvers.base import Epoch
-from torch_psdca.solvers.bounded import dynamics, metric
-from torch_psdca.solvers.bounded.dynamics import Motion
+from torch_psdca.solvers.bounded import monitor
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.duals.base import require_finite_duals
+from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.bounded.transport import dynamics, metric
+from torch_psdca.solvers.bounded.transport.dynamics import Motion
 from torch_psdca.solvers.state import Info, State
 from torch_psdca.solvers.stopping import Drift
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.network.features import FeatureSet
-from torch_psdca.solvers.bounded.metric import Metric
+from torch_psdca.solvers.bounded.transport.metric import Metric
 from torch_psdca.solvers.problem import Problem
 
 FRICTION, LEAST_FRICTION = 0.6, 1.5  # Over a motion's frequency, and at least. Less mixes sooner.

@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
 from torch_psdca.core.randomness import normal
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded.cloud import Cloud
 from torch_psdca.solvers.problem import Problem
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torch_psdca.arguments import count
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.base import Reweighted
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded.duals.base import Reweighted
 from torch_psdca.solvers.problem import Problem
 
 SOLVE_TOLERANCE = 1e-12  # Relative. A little above float64's rounding.

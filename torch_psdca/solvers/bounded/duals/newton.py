@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.weights import Weights
-from torch_psdca.duals.base import Reweighted
-from torch_psdca.duals.newton_system import NewtonSystem
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded.duals.base import Reweighted
+from torch_psdca.solvers.bounded.duals.newton_system import NewtonSystem
 from torch_psdca.solvers.problem import Problem
 
 DAMPING = 2.0  # τ. More is safer early, but leaves more Monte Carlo noise in the predictions.

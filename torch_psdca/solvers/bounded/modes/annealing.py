@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from torch_psdca.core.cloud import Cloud
-from torch_psdca.core.potential import Potential
 from torch_psdca.core.weights import Weights
-from torch_psdca.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded.moves.momentum import Momentum
+from torch_psdca.solvers.bounded.potential import Potential
 from torch_psdca.solvers.problem import Problem
 
 MAX_STAGES = 400  # More follow a colder target faithfully. The last stage takes what is left.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import normal
-from torch_psdca.feature_maps import Autograd
-from torch_psdca.feature_maps.chunked import unchunked
+from torch_psdca.solvers.bounded.feature_maps import Autograd
+from torch_psdca.solvers.bounded.feature_maps.chunked import unchunked
 from torch_psdca.solvers.problem import Problem
 
 RESPONSIVE = 8.0  # A spread of w·x that a few chains still cross.

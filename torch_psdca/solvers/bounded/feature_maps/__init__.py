@@ -4,8 +4,8 @@ A map also fixes the coordinates in which particles move. We call a particle in 
 position.
 """
 
-from torch_psdca.feature_maps.autograd import Autograd
-from torch_psdca.feature_maps.base import FeatureMap
-from torch_psdca.feature_maps.closed_form import ClosedForm
+from torch_psdca.solvers.bounded.feature_maps.autograd import Autograd
+from torch_psdca.solvers.bounded.feature_maps.base import FeatureMap
+from torch_psdca.solvers.bounded.feature_maps.closed_form import ClosedForm
 
 __all__ = ["Autograd", "ClosedForm", "FeatureMap"]

@@ -1,1 +1,0 @@
-"""How far a run is from the optimum: the monitor, the certificate, and quadrature."""

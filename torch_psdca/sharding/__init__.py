@@ -1,1 +1,0 @@
-"""Shards the particles over the ranks of a `torch.distributed` process group."""

@@ -1,0 +1,1 @@
+"""Transport: a few particles move with equal weights, and the duals follow them."""
