@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import seeded
-from torch_psdca.core import rotation
+from torch_psdca.core import sizes
 from torch_psdca.core.rotation import principal_directions
 from torch_psdca.network.features import Features
 from torch_psdca.network.neurons import resolve_neuron
@@ -61,7 +61,7 @@ def test_products_match_the_dense_features(shared):
 def test_the_rotation_whole_or_in_parts_is_the_singular_value_decomposition(
     rows, numbers, monkeypatch
 ):
-    monkeypatch.setattr(rotation, "ROTATED_AT_ONCE", numbers)
+    monkeypatch.setattr(sizes, "NUMBERS_AT_ONCE", numbers)
     x = randn(rows, 9) + randn(rows, 1, seed=1)
     x[1:, 4] = 0  # Only the first part shows that this column is used.
     left, values, _ = torch.linalg.svd(torch.nn.functional.pad(x, (0, 1), value=1), False)

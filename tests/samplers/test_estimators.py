@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support import Cosine, assert_same_bits, build, make_problem, sample, seeded, stepped
-from torch_psdca.samplers import SAGALD, SGLD, SVRGLD, estimators
+from torch_psdca.core import sizes
+from torch_psdca.samplers import SAGALD, SGLD, SVRGLD
 from torch_psdca.samplers.finite_sum import minibatches
 from torch_psdca.solvers.bounded.moves import potential_sum
 from torch_psdca.solvers.bounded.moves.potential_sum import PotentialSum
@@ -52,7 +53,7 @@ def test_a_batchs_gradient_is_that_of_the_potential_on_its_rows(name, shared, mo
 @pytest.mark.parametrize("name", NEURONS)
 @pytest.mark.parametrize("kind", [SGLD, SVRGLD, SAGALD])
 def test_estimates_are_unbiased(kind, name, monkeypatch):
-    monkeypatch.setattr(estimators, "STORED_AT_ONCE", 4 * CHAINS)
+    monkeypatch.setattr(sizes, "NUMBERS_AT_ONCE", 4 * CHAINS)
     whole = potential(name)
     path = points(whole, 3, 2)[:, None].expand(-1, CHAINS, -1)
     estimate = kind(1, 1, 3)._estimator(PotentialSum(whole), path[0], seeded())

@@ -43,6 +43,11 @@ def stream(seed: int, purpose: Purpose, epoch: int, device: torch.device) -> tor
     return torch.Generator(device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
 
 
+def fixed_stream(device: torch.device | str = "cpu") -> torch.Generator:
+    """For draws that must not depend on the user's seed, such as those that choose settings."""
+    return torch.Generator(device).manual_seed(0)
+
+
 def branch(generator: torch.Generator, index: int) -> torch.Generator:
     """One of many independent streams that hang off `generator`, which it leaves as it is."""
     return stream(generator.initial_seed(), Purpose.RANK, index, generator.device)

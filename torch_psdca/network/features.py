@@ -8,8 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-SQUARED_AT_ONCE = 512  # Particles. Fewer take less memory, in more operations.
-PROBED_ROWS = 32  # More measure the particles' spread more evenly, at more cost per epoch.
+from torch_psdca.core.sizes import at_once
 
 
 class FeatureSet(Protocol):
@@ -46,6 +45,11 @@ class Features(NamedTuple):
     activations: Tensor
     gates: Tensor
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether all outputs have the same activations."""
+        return self.activations.shape[2] == 1
+
     def take(self, parents: Tensor) -> "Features":
         return Features(*(values.index_select(0, parents) for values in self))
 
@@ -59,7 +63,7 @@ class Features(NamedTuple):
     def combine(self, coefficients: Tensor) -> Tensor:
         """Σ_m c_m·h(θ_m), from `[M]` to `[n, K]`. With weights, these are the predictions."""
         gates = coefficients.to(self.gates.dtype)[:, None] * self.gates
-        if self.activations.shape[2] == 1:
+        if self.is_shared:
             combined = (gates.T @ self.activations[:, :, 0]).T
         else:
             combined = torch.einsum("mik,mk->ik", self.activations, gates)
@@ -68,7 +72,7 @@ class Features(NamedTuple):
     def pair(self, duals: Tensor) -> Tensor:
         """Σ_i g_i·h_i(θ_m), from `[n, K]` to `[M]`."""
         narrow = duals.to(self.gates.dtype)
-        if self.activations.shape[2] == 1:
+        if self.is_shared:
             by_output = self.activations[:, :, 0] @ narrow
         else:
             by_output = torch.einsum("mik,ik->mk", self.activations, narrow)
@@ -76,8 +80,13 @@ class Features(NamedTuple):
 
     def mean_square(self, weights: Tensor) -> Tensor:
         """Σ_m r_m·h(θ_m)², `[n, K]`. It goes by parts, to spare a copy of the features."""
-        parts = zip(*(whole.split(SQUARED_AT_ONCE) for whole in (*self, weights)), strict=True)
-        return reduce(torch.add, (Features(a**2, g**2).combine(r) for a, g, r in parts))
+        length = at_once(self.activations[0].numel())
+        parts = (slice(start, start + length) for start in range(0, len(weights), length))
+        squares = (
+            Features(self.activations[part] ** 2, self.gates[part] ** 2).combine(weights[part])
+            for part in parts
+        )
+        return reduce(torch.add, squares)
 
     def rows(self, indices: Tensor | slice) -> "Features":
         return Features(self.activations[:, indices], self.gates)
@@ -87,7 +96,7 @@ class Features(NamedTuple):
         return self.activations * self.gates[:, None]
 
 
-def probe(features: FeatureSet) -> Tensor:
-    """A copy of the features on a few rows, `[M, rows·K]`."""
-    stride = math.ceil(features.num_rows / PROBED_ROWS)
+def probe(features: FeatureSet, rows: int = 32) -> Tensor:
+    """A copy of the features on up to so many evenly spaced rows, `[M, rows·K]`."""
+    stride = math.ceil(features.num_rows / rows)
     return features.rows(slice(None, None, stride)).dense().flatten(1)

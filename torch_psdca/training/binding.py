@@ -87,7 +87,8 @@ def directions(
         find = partial(rotation.leading_directions, inputs)
     elif learnt or (solved and (ranks.size > 1 or len(rows) > budget.model.particles.shape[1])):
         products = ranks.sum_over_rows(rotation.products(part.to(like) for part in rows.inputs))
-        find = partial(rotation.eigenvectors, products, learnt)
+        least = -torch.inf if learnt else rotation.UNSEEN
+        find = partial(rotation.eigenvectors, products / products[-1, -1], least)
     else:
         find = partial(rotation.principal_directions, rows.inputs.whole().to(like))
     return ranks.on_first(lambda: find().to("cpu", like.dtype))
