@@ -10,8 +10,8 @@ from benchmarks.paper.methods import MFLD, PDA, Algorithm2, MeanFieldSGD, Method
 from benchmarks.paper.runs import PILOT_SEED, Runner, marks
 from benchmarks.paper.tasks import Task, Teacher
 from torch_psdca import MeanFieldNet
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.objectives import primal
-from torch_psdca.objectives.entropy import ROUNDING
 
 EXCESS = "excess objective"
 LAMBDAS = (1e-2, 1e-3, 1e-4)

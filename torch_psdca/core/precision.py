@@ -1,4 +1,4 @@
-"""Where products may run in bfloat16, and the guard that keeps all others in full precision."""
+"""How much rounding to allow for, where bfloat16 may be used, and a guard against it elsewhere."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NARROWEST = 24  # Directions. With fewer, the casts take what the products save.
-CPU_INSTRUCTIONS = ("avx512_bf16", "amx_bf16")
+ROUNDING = 1e-6  # The relative error that a few operations in float32 can leave.
+LOSS_ROUNDING = 10 * ROUNDING  # The relative error of a loss that computes in float32.
+NARROWEST = 24  # With fewer directions, the casts to bfloat16 take what the products save.
 
 
 def bfloat16_pays(inputs: Tensor) -> bool:
@@ -18,7 +19,8 @@ def bfloat16_pays(inputs: Tensor) -> bool:
     if inputs.device.type == "cuda":
         return torch.cuda.get_device_capability(inputs.device) >= (8, 0)
     capabilities = torch.cpu.get_capabilities()
-    return inputs.device.type == "cpu" and any(map(capabilities.get, CPU_INSTRUCTIONS))
+    has_instructions = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    return inputs.device.type == "cpu" and bool(has_instructions)
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def full_precision() -> Iterator[None]:
 
 
 def _put_back(backend: Any, setting: str) -> None:
-    """One that was inherited from `torch.backends` stays so."""
+    """A setting that the backend inherited from `torch.backends` stays inherited."""
     backend.fp32_precision = "none"
     if backend.fp32_precision != setting:
         backend.fp32_precision = setting

@@ -25,7 +25,13 @@ class Loss(ABC):
     """
 
     name: str
-    on_residuals = on_labels = encodes = quadratic = coupled = users = by_autograd = False
+    on_residuals = False
+    on_labels = False
+    encodes = False
+    quadratic = False
+    coupled = False
+    users = False
+    by_autograd = False
 
     @abstractmethod
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
@@ -78,8 +84,11 @@ class Rescaled(Loss):
     """ℓ(c + s·f)/v, with v the mean of s². Its conjugate is ℓ*(v·g/s)/v − c·g/s."""
 
     def __init__(self, base: Loss, centre: Tensor, spread: Tensor) -> None:
-        self.base, self.centre, self.spread = base, centre, spread
-        self.users, self.encodes = base.users, base.encodes
+        self.base = base
+        self.centre = centre
+        self.spread = spread
+        self.users = base.users
+        self.encodes = base.encodes
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         centre, spread, variance = self._units(predictions)
@@ -103,8 +112,8 @@ class Rescaled(Loss):
         return self.base.project(duals * (variance / spread), targets) * (spread / variance)
 
     def _units(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        centre, spread = self.centre.to(like), self.spread.to(like)
-        return centre, spread, spread.square().mean()
+        spread = self.spread.to(like)
+        return self.centre.to(like), spread, spread.square().mean()
 
 
 def secant_of_clipped(loss: Loss, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
@@ -114,7 +123,8 @@ def secant_of_clipped(loss: Loss, predictions: Tensor, targets: Tensor, duals: T
     return secant.maximum(loss.curvature(predictions, targets))
 
 
-def listed(labels: Tensor) -> str:
+def listed(labels: Tensor, most: int = 10) -> str:
+    """The distinct ones, for an error message."""
     found = labels.unique().tolist()
-    more = f" and {len(found) - 10} more" if len(found) > 10 else ""
-    return ", ".join(f"{label:g}" for label in found[:10]) + more
+    more = f" and {len(found) - most} more" if len(found) > most else ""
+    return ", ".join(f"{label:g}" for label in found[:most]) + more

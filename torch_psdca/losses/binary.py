@@ -19,7 +19,7 @@ class _Margin(Loss):
                 f"this loss takes labels -1/+1, 0/1 or bool, but y has {listed(labels)}. For more "
                 'classes, use loss="cross_entropy"'
             )
-        return 2 * (labels > 0).to(labels.dtype) - 1
+        return torch.where(labels > 0, 1, -1).to(labels.dtype)
 
     def project(self, duals: Tensor, targets: Tensor) -> Tensor:
         return -targets * (-duals * targets).clamp(0, 1)
@@ -71,7 +71,8 @@ class SmoothedHinge(_Margin):
 class Bernoulli(Loss):
     """The logistic loss on probabilities y: ℓ = log(1 + exp f) − yf. ℓ* has s = g + y."""
 
-    name, on_labels = "bernoulli", True
+    name = "bernoulli"
+    on_labels = True
 
     def encode(self, labels: Tensor, out_features: int) -> Tensor:
         super().encode(labels, out_features)

@@ -63,10 +63,10 @@ def terms(choice: LossChoice, y: Tensor, out_features: int, place: Place | None 
             f"{type(choice).__name__} is not smooth, or not convex, and the duality gap needs "
             f"both. The nearest loss that is, is {_NEAREST[type(choice)]}"
         )
-    # A subclass of a criterion may compute anything, so it counts as a function.
-    if type(choice) not in _CRITERIA and _is_function(choice):
-        return Terms(from_function(Placed(criterion, place), Squared().encode(y, out_features)), y)
     if type(choice) not in _CRITERIA:
+        if _is_function(choice):  # So is a subclass of a criterion, which may compute anything.
+            targets = Squared().encode(y, out_features)
+            return Terms(from_function(Placed(criterion, place), targets), targets)
         loss = resolve_loss(choice, place)
         return Terms(loss, loss.encode(y, out_features))
     if criterion.reduction not in ("mean", "sum"):
@@ -80,12 +80,14 @@ def terms(choice: LossChoice, y: Tensor, out_features: int, place: Place | None 
 
 def _is_function(choice: Any) -> bool:
     reduces = getattr(choice, "reduction", "none") != "none"
-    own = isinstance(choice, type) or any(hasattr(choice, name) for name in METHODS)
-    return callable(choice) and not own and not reduces
+    has_methods = any(hasattr(choice, name) for name in METHODS)
+    return callable(choice) and not (isinstance(choice, type) or has_methods or reduces)
 
 
 def _uniform(loss: Loss, factor: float, y: Tensor, outputs: int) -> Terms:
-    return Terms(loss, loss.encode(y, outputs), y.new_full((len(y), 1), factor), outputs)
+    """This multiple of the loss, as a mean over the outputs too."""
+    factors = y.new_full((len(y), 1), factor)
+    return Terms(loss, loss.encode(y, outputs), factors=factors, counts=outputs)
 
 
 def _mse(criterion: nn.MSELoss, y: Tensor, outputs: int) -> Terms:
@@ -113,25 +115,34 @@ def _poisson(criterion: nn.PoissonNLLLoss, y: Tensor, outputs: int) -> Terms:
 
 
 def _bce(criterion: nn.BCEWithLogitsLoss, y: Tensor, outputs: int) -> Terms:
+    """Weights on the two outcomes are a factor on the loss of another probability."""
     y = Bernoulli().encode(y, outputs)
-    yes = y * _by_output(criterion, "pos_weight", outputs)
-    both = yes + (1 - y)
-    targets = torch.where(both > 0, yes / both, y)
-    return Terms(Bernoulli(), targets, both * _by_output(criterion, "weight", outputs), outputs)
+    mass_of_yes = y * _by_output(criterion, "pos_weight", outputs)
+    mass = mass_of_yes + (1 - y)
+    targets = torch.where(mass > 0, mass_of_yes / mass, y)
+    factors = mass * _by_output(criterion, "weight", outputs)
+    return Terms(Bernoulli(), targets, factors=factors, counts=outputs)
 
 
 def _cross_entropy(criterion: nn.CrossEntropyLoss, y: Tensor, outputs: int) -> Terms:
-    weights, smoothing = _by_output(criterion, "weight", outputs), criterion.label_smoothing
+    """Weights on the classes and smoothing are a factor on the loss of other probabilities."""
+    class_weights = _by_output(criterion, "weight", outputs)
+    smoothing = criterion.label_smoothing
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
-    labelled = y.shape[1] == 1
-    used = y != criterion.ignore_index if labelled else y.new_ones(len(y), 1, dtype=torch.bool)
-    classes = CrossEntropy().encode(y * used, outputs)
-    masses = used * weights * ((1 - smoothing) * classes + smoothing / outputs)
+    has_labels = y.shape[1] == 1
+    weights = y.new_ones(len(y), 1) * class_weights
+    if has_labels:
+        is_ignored = y == criterion.ignore_index
+        y = y.masked_fill(is_ignored, 0)
+        weights = weights.masked_fill(is_ignored, 0)
+    classes = CrossEntropy().encode(y, outputs)
+    masses = weights * ((1 - smoothing) * classes + smoothing / outputs)
     factors = masses.sum(1, keepdim=True)
-    counts = (used * weights * classes).sum(1) if labelled else 1.0
     targets = torch.where(factors > 0, masses / factors, classes)
-    return Terms(CrossEntropy(), targets, factors, counts)
+    # PyTorch divides by the labels' total weight, but for probabilities by the number of rows.
+    counts = (weights * classes).sum(1) if has_labels else 1.0
+    return Terms(CrossEntropy(), targets, factors=factors, counts=counts)
 
 
 def _by_output(criterion: nn.Module, name: str, outputs: int) -> Tensor | float:

@@ -1,4 +1,4 @@
-"""The loss for several classes. It is the only one that couples the outputs."""
+"""The loss for several classes. It is the only built-in one that couples the outputs."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,9 @@ from torch import Tensor
 from torch_psdca.losses.base import Loss, listed
 from torch_psdca.losses.hessian import MIN_CURVATURE, Root, SoftmaxRoot
 
-SUM_TOLERANCE = 2**-7  # Of a row's probabilities. It lets through rounding to bfloat16.
-SECANT_FROM = 1.001  # A ratio of probabilities. Nearer 1, the secant is lost in rounding.
+# A row's probabilities may miss a sum of 1 by this much. It lets through rounding to bfloat16.
+SUM_TOLERANCE = 2**-7
+SECANT_FROM = 1.001  # Between probabilities in a ratio nearer to 1, the secant is lost in rounding.
 
 
 class CrossEntropy(Loss):
@@ -16,7 +17,9 @@ class CrossEntropy(Loss):
     Its duals keep s in the simplex. Its Hessian is diag(p) − ppᵀ, where p is the softmax of f.
     """
 
-    name, on_labels, coupled = "crossentropy", True, True
+    name = "crossentropy"
+    on_labels = True
+    coupled = True
 
     def encode(self, labels: Tensor, out_features: int) -> Tensor:
         if out_features < 2:

@@ -17,12 +17,15 @@ class Methods(Protocol):
 
 
 class Written(Loss):
+    """A user's `methods` as a `Loss`."""
+
     users = True
 
     def __init__(self, methods: Any, place: Place | None = None) -> None:
         self.methods: Loss = methods
         self.place = place
-        self.name, self.encodes = type(methods).__name__.lower(), hasattr(methods, "encode")
+        self.name = type(methods).__name__.lower()
+        self.encodes = hasattr(methods, "encode")
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return Placed(self.methods.value, self.place)(predictions, targets)

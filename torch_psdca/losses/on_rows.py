@@ -39,6 +39,14 @@ class RowLoss:
         own = self.targets.new_ones(len(self), 1) if self.factors is None else self.factors
         return RowLoss(self.base, self.targets, own * factors)
 
+    @property
+    def mean_factor(self) -> float:
+        return 1.0 if self.factors is None else float(self.factors.mean())
+
+    @property
+    def weighs_outputs_apart(self) -> bool:
+        return self.factors is not None and self.factors.shape[1] > 1
+
     @cached_property
     def real(self) -> bool:
         """Whether the best prediction for every row is its own target."""
@@ -76,18 +84,19 @@ class RowLoss:
         return Root(self._each(self.base.secant(*self._split(predictions), unscaled)))
 
     def _unscaled(self, duals: Tensor) -> tuple[Tensor, Tensor]:
-        factors = self.factors
-        return self._split(
-            duals if factors is None else torch.where(factors > 0, duals / factors, 0)
-        )
+        """The duals of the base loss, with the targets."""
+        if self.factors is not None:
+            duals = torch.where(self.factors > 0, duals / self.factors, 0)
+        return self._split(duals)
 
     def _split(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The values and the targets, with one row for each factor."""
-        if self.factors is None or self.factors.shape[1] == 1:
+        if not self.weighs_outputs_apart:
             return values, self.targets
         return values.reshape(-1, 1), self.targets.reshape(-1, 1)
 
     def _each(self, values: Tensor) -> Tensor:
+        """From the base loss's values on split rows, to ours for each output."""
         return values if self.factors is None else values.reshape(len(self), -1) * self.factors
 
     def _total(self, values: Tensor) -> Tensor:

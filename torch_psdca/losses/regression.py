@@ -11,7 +11,9 @@ from torch_psdca.losses.base import Loss, secant_of_clipped
 class Squared(Loss):
     """ℓ = (f − y)²/2, with ℓ*(g) = g²/2 + gy."""
 
-    name, on_residuals, quadratic = "squared", True, True
+    name = "squared"
+    on_residuals = True
+    quadratic = True
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions - targets).square().sum(-1) / 2
@@ -35,7 +37,8 @@ class Huber(Loss):
     on_residuals = True
 
     def __init__(self, delta: float = 1.0) -> None:
-        self.delta, self.name = delta, f"huber({delta})"
+        self.delta = delta
+        self.name = f"huber({delta})"
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         slopes = self.derivative(predictions, targets)
@@ -84,4 +87,6 @@ class Poisson(Loss):
         return duals.maximum(-targets)
 
     def _stirling(self, y: Tensor) -> Tensor | float:
-        return (y * y.log() - y + (2 * torch.pi * y).log() / 2).where(y > 1, 0) if self.full else 0
+        if not self.full:
+            return 0
+        return (y * y.log() - y + (2 * torch.pi * y).log() / 2).where(y > 1, 0)

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CHUNK = 1024  # Particles whose neighbours are sought at once. More use more memory.
+from torch_psdca.core.precision import ROUNDING
+from torch_psdca.core.sizes import at_once
+
 # A particle's own weight overstates the density around it, and its neighbour's understates it.
 # With this share of the first, noise in the weights cancels to first order.
 OWN_SHARE = 1 - 0.5**0.5
-# Of a particle's norm. Copies can differ this much once a float32 product has rotated them.
-ROUNDING = 1e-6
-# Selection leaves more of the particles distinct. The spacing of a few clusters would pass for
-# a large entropy, where the truth is −∞.
+# At least this share of the particles must be distinct, as it is after any selection. The spacing
+# of a few clusters would pass for a large entropy, where the truth is −∞.
 LEAST_DISTINCT = 0.25
 
 
@@ -44,8 +44,9 @@ def entropy(particles: Tensor, weights: Tensor) -> float:
 
 
 def _first_copies(points: Tensor) -> Tensor:
+    """Copies differ by rounding, once a float32 product has rotated them."""
     found = []
-    for chunk in points.split(CHUNK):
+    for chunk in points.split(at_once(len(points))):
         same = torch.cdist(chunk, points) <= ROUNDING * chunk.norm(dim=1, keepdim=True)
         found.append(same.byte().argmax(1))
     return torch.cat(found)
@@ -53,8 +54,9 @@ def _first_copies(points: Tensor) -> Tensor:
 
 def _nearest_neighbours(points: Tensor) -> Tensor:
     found = []
-    for start in range(0, len(points), CHUNK):
-        distances = torch.cdist(points[start : start + CHUNK], points)
+    length = at_once(len(points))
+    for start in range(0, len(points), length):
+        distances = torch.cdist(points[start : start + length], points)
         distances.diagonal(start).fill_(math.inf)
         found.append(distances.argmin(1))
     return torch.cat(found)

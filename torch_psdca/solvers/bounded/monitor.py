@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_psdca.core.precision import LOSS_ROUNDING
 from torch_psdca.core.weights import Weights
-from torch_psdca.losses.vetting import ROUNDING
 from torch_psdca.network.features import FeatureSet
 from torch_psdca.solvers.problem import Problem
 
@@ -20,7 +20,7 @@ def fenchel_gap(problem: Problem[Any], predictions: Tensor, duals: Tensor) -> Te
     loss = problem.loss
     values, products = loss.value(predictions), (predictions * duals).sum(1)
     terms = values + loss.conjugate(duals) - products
-    worst = terms.add(1 + values.abs() + products.abs(), alpha=ROUNDING).min()
+    worst = terms.add(1 + values.abs() + products.abs(), alpha=LOSS_ROUNDING).min()
     return worst.where(worst < 0, problem.mean(terms.clamp(min=0)))
 
 

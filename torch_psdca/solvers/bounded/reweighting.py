@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core.precision import LOSS_ROUNDING
 from torch_psdca.core.weights import Weights
-from torch_psdca.losses.vetting import ROUNDING
 from torch_psdca.network.features import probe
 from torch_psdca.solvers.base import Epoch
 from torch_psdca.solvers.bounded import monitor
@@ -95,7 +95,7 @@ class Reweight:
                 "model and optimizer keep their last good state"
             )
         require_finite_duals(rise := state.info.rise)
-        excess = gap - FLOOR_MARGIN * floor - ROUNDING * problem.lambda2
+        excess = gap - FLOOR_MARGIN * floor - LOSS_ROUNDING * problem.lambda2
         drift = drift.judged(
             shift,
             epoch.tuning.drift * max(problem.rows * noise, variance),
