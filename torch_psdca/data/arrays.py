@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.standardisation import exact_dtype
-from torch_psdca.tables.tensors import as_tensor
+from torch_psdca.tables.tensors import as_tensor, require_finite
 
 BLOCK = 8192  # Rows that are standardised at once. Fewer take less memory, in more operations.
 
@@ -110,11 +110,3 @@ def row_indices(indices: Any, rows: int) -> Tensor:
     if len(outside):
         raise ValueError(f"index {int(outside[0])} is out of range: the rows are 0 to {rows - 1}")
     return values
-
-
-def require_finite(values: Tensor, name: str, dtype: torch.dtype, first: int = 0) -> None:
-    bad = (~values.to(dtype).isfinite().reshape(len(values), -1).all(1)).nonzero()
-    if len(bad):
-        raise ValueError(
-            f"{name} has NaN or infinity, as {dtype}, in row {first + int(bad[0])} (counted from 0)"
-        )

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_psdca.data.arrays import require_finite
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.loaders import TARGETS, generators_restored
 from torch_psdca.data.training_set import digest
 from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.tables.tensors import require_finite
 
 BATCH = 256  # Rows. Fewer take less memory, in more calls.
 PROBED, ROUNDING = 16, 1e-3  # Rows whose outputs are watched, and the share that they may be off.

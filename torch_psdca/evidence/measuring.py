@@ -10,7 +10,7 @@ from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.standardisation import Standardisation, two_parts
-from torch_psdca.tables.columns import DATE, MOST_LEVELS, TEXT
+from torch_psdca.tables.columns import MOST_LEVELS, ColumnKind
 from torch_psdca.tables.encoding import Encoding
 
 INPUT_FENCE, TARGET_FENCE = 4.0, 20.0  # Ranges. Drawing in a target moves the mean, so it is rarer.
@@ -78,8 +78,10 @@ def _encoding(cells: Tensor, shares: Tensor, kinds: tuple[str, ...]) -> Encoding
     def indices(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device="cpu")
 
-    numbers = [(column, 0) for column, kind in enumerate(kinds) if kind != TEXT]
-    numbers += [(c, period) for c, kind in enumerate(kinds) if kind == DATE for period in PERIODS]
+    numbers = [(column, 0) for column, kind in enumerate(kinds) if kind != ColumnKind.TEXT]
+    numbers += [
+        (c, period) for c, kind in enumerate(kinds) if kind == ColumnKind.DATE for period in PERIODS
+    ]
     column, period = (indices([pair[side] for pair in numbers]) for side in (0, 1))
     values = cells[:, column].where(period == 0, cells[:, column] % period.clamp(min=1))
     centre = size = cells.new_empty(0)
@@ -101,7 +103,7 @@ def _encoding(cells: Tensor, shares: Tensor, kinds: tuple[str, ...]) -> Encoding
 
     levels: list[int] = []
     codes = []
-    for index in (index for index, kind in enumerate(kinds) if kind == TEXT):
+    for index in (index for index, kind in enumerate(kinds) if kind == ColumnKind.TEXT):
         found, counts = cells[~cells[:, index].isnan(), index].unique(return_counts=True)
         order = counts.argsort(descending=True, stable=True)[:MOST_LEVELS]
         codes += found[order[counts[order] > 1]].long().tolist()  # One row teaches nothing.

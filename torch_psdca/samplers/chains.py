@@ -15,13 +15,12 @@ from torch_psdca import progress as bars
 from torch_psdca.arguments import count
 from torch_psdca.core.precision import full_precision
 from torch_psdca.core.randomness import Purpose, resolve_seed, stream
-from torch_psdca.data.arrays import require_finite
 from torch_psdca.samplers.diagnosis import diagnose
 from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.samplers.posterior import Posterior, eager
 from torch_psdca.samplers.support import supported, validation_kept
 from torch_psdca.samplers.tracing import Compiled, Traced
-from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
+from torch_psdca.tables.tensors import as_tensor, require_finite, warn_if_misaligned
 
 CHAINS = 4  # By default. Enough for R-hat.
 CHECK_EVERY = 100  # Steps between looks for NaN. Fewer stop sooner, and wait more for a GPU.

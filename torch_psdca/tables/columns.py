@@ -16,8 +16,15 @@ from torch import Tensor
 
 from torch_psdca.tables.tensors import Names, as_tensor, column_names, require_same_columns
 
-NUMBER, DATE, TEXT = "number", "date", "text"
-MOST_LEVELS = 64  # Of a column, the commonest. More fit rarer ones, at a cost in every step.
+MOST_LEVELS = 64  # A column keeps so many of its commonest. More fit rarer ones, in dearer steps.
+
+
+class ColumnKind:
+    """Plain strings, since models store them."""
+
+    NUMBER = "number"
+    DATE = "date"
+    TEXT = "text"
 
 
 class Columns(NamedTuple):
@@ -31,59 +38,67 @@ class Columns(NamedTuple):
     def of(x: Any) -> "Columns":
         if not _is_table(x):
             shape = x.shape if hasattr(x, "shape") else as_tensor(x, "x").shape
-            return Columns(None, (NUMBER,) * int(np.prod(shape[1:])))
-        return Columns(column_names(x), tuple(map(_kind, _series(x)))).with_levels(x)
+            return Columns(kinds=(ColumnKind.NUMBER,) * int(np.prod(shape[1:])))
+        kinds = tuple(map(_kind, _series(x)))
+        return Columns(names=column_names(x), kinds=kinds).with_levels(x)
 
     def with_levels(self, x: Any) -> "Columns":
         if not (self.kinds and _is_table(x)):
             return self
-        counts = (
-            _texts(column).value_counts() if kind == TEXT else None
+        levels = (
+            _common_texts(column) if kind == ColumnKind.TEXT else ()
             for column, kind in zip(_series(x), self.kinds, strict=False)
         )
-        common = (() if c is None else tuple(c.index[c > 1][:MOST_LEVELS]) for c in counts)
-        return self._replace(levels=tuple(common))
+        return self._replace(levels=tuple(levels))
 
     @staticmethod
     def joined(parts: list["Columns"]) -> "Columns":
         """With the levels of all these parts of one table."""
-        levels = zip(*(part.levels for part in parts), strict=True)
-        return Columns(*parts[0][:2], tuple(tuple(dict.fromkeys(chain(*own))) for own in levels))
+        by_column = zip(*(part.levels for part in parts), strict=True)
+        levels = (tuple(dict.fromkeys(chain(*by_part))) for by_part in by_column)
+        return parts[0]._replace(levels=tuple(levels))
 
     def codes(self, x: Any, name: str) -> Tensor:
-        """A tensor is taken to hold them already."""
+        """The cells of `x` as numbers. A tensor is taken to hold them already."""
         require_same_columns(column_names(x), self.names, name)
         if self.kinds is None:
             return as_tensor(x, name)
-        if hasattr(x, "toarray") or np.ma.isMaskedArray(x):
-            x = x.toarray() if hasattr(x, "toarray") else x.astype(object).filled(np.nan)
-        if isinstance(x, Tensor) or not (_is_table(x) or TEXT in self.kinds):
+        if hasattr(x, "toarray"):
+            x = x.toarray()
+        elif np.ma.isMaskedArray(x):
+            x = np.ma.filled(x.astype(object), np.nan)
+        has_only_numbers = not (_is_table(x) or ColumnKind.TEXT in self.kinds)
+        if isinstance(x, Tensor) or has_only_numbers:
             values = as_tensor(x, name)
-        elif len(columns := _series(x)) == len(self.kinds):
-            cells = [_cells(*pair, name) for pair in zip(columns, self.kinds, strict=True)]
-            values = torch.from_numpy(np.stack(cells, 1))
         else:
-            raise ValueError(
-                f"{name} has {len(columns)} columns, but should have {len(self.kinds)}"
-            )
-        if values.ndim > 1 and len(found := values.isinf().flatten(1).nonzero()):
-            row, column = found[0].tolist()
-            label = repr(self.names[int(column)]) if self.names else column
-            raise ValueError(
-                f"{name} has an infinity in column {label}, row {row} (counted from 0)"
-            )
+            values = _table_cells(x, self.kinds, name)
+        self._refuse_infinity(values, name)
         return values
 
     def stored(self) -> Tensor:
-        return torch.tensor(
-            list(json.dumps(self._asdict()).encode()), dtype=torch.uint8, device="cpu"
-        )
+        """The bytes of a JSON text, since a `state_dict` holds only tensors."""
+        text = json.dumps(self._asdict())
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     @staticmethod
     def restored(stored: Tensor) -> "Columns":
         found = json.loads(bytes(stored.round().long().tolist()))
-        names, kinds = (found[key] and tuple(found[key]) for key in ("names", "kinds"))
-        return Columns(names, kinds, tuple(map(tuple, found["levels"])))
+        return Columns(
+            names=None if found["names"] is None else tuple(found["names"]),
+            kinds=None if found["kinds"] is None else tuple(found["kinds"]),
+            levels=tuple(map(tuple, found["levels"])),
+        )
+
+    def _refuse_infinity(self, values: Tensor, name: str) -> None:
+        if values.ndim < 2:
+            return
+        infinite = values.isinf().flatten(1).nonzero()
+        if len(infinite):
+            row, column = infinite[0].tolist()
+            label = repr(self.names[int(column)]) if self.names else column
+            raise ValueError(
+                f"{name} has an infinity in column {label}, row {row} (counted from 0)"
+            )
 
 
 class CellError(ValueError, TypeError):
@@ -107,15 +122,15 @@ def _kind(column: Any) -> str:
     import pandas as pd
 
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return TEXT
+        return ColumnKind.TEXT
     present = column.dropna()
     if pd.api.types.infer_dtype(present) in ("datetime64", "datetime", "date", "period"):
-        return DATE
+        return ColumnKind.DATE
     try:
         _numbers(present)
     except (TypeError, ValueError):
-        return TEXT
-    return NUMBER
+        return ColumnKind.TEXT
+    return ColumnKind.NUMBER
 
 
 def _numbers(column: Any) -> Any:
@@ -139,30 +154,56 @@ def _texts(column: Any) -> Any:
                 f"the column {column.name!r} holds a {type(cell).__name__}. Each cell of the "
                 "argument must be a string, a date or a number"
             )
-        whole = isinstance(cell, numbers.Real) and float(cell).is_integer()
-        return str(int(cell) if whole else cell)
+        is_whole = isinstance(cell, numbers.Real) and float(cell).is_integer()
+        return str(int(cell) if is_whole else cell)
 
     return column.astype(object).map(text, na_action="ignore")
 
 
-def _cells(column: Any, kind: str, name: str) -> Any:
-    import pandas as pd
+def _common_texts(column: Any) -> tuple[str, ...]:
+    counts = _texts(column).value_counts()
+    return tuple(counts.index[counts > 1][:MOST_LEVELS])
 
-    if kind == TEXT:
-        places, texts = pd.factorize(_texts(column))
-        digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=6) for text in texts)
-        return np.array([*(int.from_bytes(d.digest()) for d in digests), np.nan])[places]
+
+def _table_cells(x: Any, kinds: tuple[str, ...], name: str) -> Tensor:
+    columns = _series(x)
+    if len(columns) != len(kinds):
+        raise ValueError(f"{name} has {len(columns)} columns, but should have {len(kinds)}")
+    cells = [_cells(column, kind, name) for column, kind in zip(columns, kinds, strict=True)]
+    return torch.from_numpy(np.stack(cells, 1))
+
+
+def _cells(column: Any, kind: str, name: str) -> Any:
+    if kind == ColumnKind.TEXT:
+        return _hashes(column)
     try:
-        if kind == NUMBER or column.isna().all():
-            return _numbers(column if kind == NUMBER else column.astype(object))
-        if column.dtype.kind in "biuf":
-            raise TypeError("it has numbers")
-        column = column.dt.to_timestamp() if isinstance(column.dtype, pd.PeriodDtype) else column
-        return _numbers(
-            pd.to_datetime(column, utc=True, format="ISO8601") - pd.Timestamp(0, tz="UTC")
-        )
+        return _numbers(column) if kind == ColumnKind.NUMBER else _seconds(column)
     except (TypeError, ValueError) as error:
-        _texts(column)
+        _texts(column)  # It raises a clearer error, if a cell holds a list or the like.
         raise CellError(
             f"the column {column.name!r} of {name} should hold {kind}s: {error}"
         ) from error
+
+
+def _hashes(column: Any) -> Any:
+    """Of 48 bits, which float64 holds exactly."""
+    import pandas as pd
+
+    places, texts = pd.factorize(_texts(column))
+    digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=6) for text in texts)
+    codes = [int.from_bytes(digest.digest()) for digest in digests]
+    return np.array([*codes, np.nan])[places]  # A missing cell has the place −1.
+
+
+def _seconds(column: Any) -> Any:
+    """Since 1970, in UTC."""
+    import pandas as pd
+
+    if column.isna().all():
+        return np.full(len(column), np.nan)
+    if column.dtype.kind in "biuf":
+        raise TypeError("it has numbers")
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.to_timestamp()
+    times = pd.to_datetime(column, utc=True, format="ISO8601")
+    return _numbers(times - pd.Timestamp(0, tz="UTC"))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-LINEAR_WITHIN = 3.0  # Spreads. Beyond them a number counts by its logarithm, to tame heavy tails.
+# Beyond so many spreads a number counts by its logarithm, which tames heavy tails.
+LINEAR_WITHIN = 3.0
 
 
 class Encoding(nn.Module):
@@ -49,9 +50,8 @@ class Encoding(nn.Module):
         near = values.clamp(-LINEAR_WITHIN, LINEAR_WITHIN)
         parts = [near + values.sign() * (values - near).abs().log1p()]
         if len(self.ramp_number):
-            parts.append(
-                ((values[:, self.ramp_number] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
-            )
+            rises = (values[:, self.ramp_number] - self.ramp_start) * self.ramp_slope
+            parts.append(rises.clamp(0, 1))
         if len(self.flag_column):
             parts.append(cells[:, self.flag_column].isnan().to(values.dtype))
         if len(self.level_column):
@@ -67,7 +67,10 @@ class Encoding(nn.Module):
         """A label for each input. A number's ramps share one, and so do a column's levels."""
         count = len(self.number_column)
         numbers = torch.arange(count, device=self.factor.device)
-        flags, levels = 2 * (count + self.flag_column), 2 * (count + self.level_column) + 1
-        labels = torch.cat([numbers, count + self.ramp_number, flags, levels])
+        # Neighbours get the same label only if they are of one group. Then all are counted anew.
+        ramps = count + self.ramp_number
+        flags = 2 * (count + self.flag_column)
+        levels = 2 * (count + self.level_column) + 1
+        labels = torch.cat([numbers, ramps, flags, levels])
         rising: Tensor = labels.unique_consecutive(return_inverse=True)[1]
         return rising

@@ -29,13 +29,24 @@ def as_tensor(values: Any, name: str) -> Tensor:
 
 def require_unmasked(values: Any, name: str) -> None:
     """A conversion would drop the mask, and keep whatever stands under it."""
-    if isinstance(values, (list, tuple)) or np.ma.is_masked(values):
-        rows = values if isinstance(values, (list, tuple)) else np.atleast_1d(values)
-        row = next((i for i, entry in enumerate(rows) if np.ma.is_masked(entry)), None)
-        if row is not None:
+    if not isinstance(values, (list, tuple)):
+        if not np.ma.is_masked(values):
+            return
+        values = np.atleast_1d(values)
+    for row, entry in enumerate(values):
+        if np.ma.is_masked(entry):
             raise ValueError(
                 f"{name} has a masked value in row {row} (counted from 0). Fill it, or drop the row"
             )
+
+
+def require_finite(values: Tensor, name: str, dtype: torch.dtype, first_row: int = 0) -> None:
+    """Even once they are cast to `dtype`."""
+    is_finite = values.to(dtype).isfinite().reshape(len(values), -1).all(1)
+    bad = (~is_finite).nonzero()
+    if len(bad):
+        row = first_row + int(bad[0])
+        raise ValueError(f"{name} has NaN or infinity, as {dtype}, in row {row} (counted from 0)")
 
 
 def column_names(values: Any) -> Names:
@@ -47,9 +58,9 @@ def column_names(values: Any) -> Names:
 def require_same_columns(found: Names, trained: Names, name: str) -> None:
     if found and trained and found != trained:
         missing = [column for column in trained if column not in found]
+        advice = f"It lacks {missing}" if missing else "Give the same columns in the same order"
         raise ValueError(
-            f"{name} has the columns {list(found)}, but training had {list(trained)}. "
-            + (f"It lacks {missing}" if missing else "Give the same columns in the same order")
+            f"{name} has the columns {list(found)}, but training had {list(trained)}. {advice}"
         )
 
 
