@@ -1,27 +1,54 @@
-"""Conjugate gradients, for a system that is known only by its products."""
+"""Conjugate gradients, for a symmetric positive system that is known only by its products."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-def conjugate_gradients(
-    system: Callable[[Tensor], Tensor], right_side: Tensor
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield ever better z for `system(z)` = `right_side`, each with its squared residual.
+class Iterate(NamedTuple):
+    """`squared_residual` is in the norm that the preconditioner gives."""
 
-    The system is symmetric, and at least the identity.
+    solution: Tensor
+    squared_residual: Tensor
+
+
+def conjugate_gradients(
+    system: Callable[[Tensor], Tensor],
+    residual: Tensor,
+    *,
+    start: Tensor | None = None,
+    precondition: Callable[[Tensor], Tensor] = lambda residual: residual,
+    axes: tuple[int, ...] | None = None,
+    least_eigenvalue: float = 0.0,
+) -> Iterator[Iterate]:
+    """Yield ever better z for `system(z)` = b, without end. It never waits for a GPU.
+
+    Args:
+        residual: b − `system(start)`. The `start` is 0 by default.
+        precondition: An approximate inverse of the system.
+        axes: Those that one system spans. Along the others lie separate systems, each with its own
+            steps. By default there is one system.
+        least_eigenvalue: A lower bound for the preconditioned system. It limits the steps, where
+            rounding in the products would make them too long.
     """
-    solution, residual, direction = torch.zeros_like(right_side), right_side, right_side
-    norm = residual.square().sum()
-    tiny = torch.finfo(residual.dtype).tiny
+    solution = torch.zeros_like(residual) if start is None else start
+    direction = precondition(residual)
+    norm = (residual * direction).sum(axes)
     while True:
         image = system(direction)
-        # The true denominator is at least `norm`. The bound guards against rounding, and 0/0.
-        length = norm / torch.maximum((direction * image).sum(), norm + tiny)
-        solution = solution.addcmul(length, direction)
-        residual = residual.addcmul(length, image, value=-1)
-        previous, norm = norm, residual.square().sum()
-        yield solution, norm
-        direction = residual.addcmul(norm / (previous + tiny), direction)
+        curvature = (direction * image).sum(axes).maximum(least_eigenvalue * norm)
+        length = _ratio(norm, curvature)
+        solution = solution + length * direction
+        residual = residual - length * image
+        improved = precondition(residual)
+        previous_norm = norm
+        norm = (residual * improved).sum(axes)
+        yield Iterate(solution, norm.sum())
+        direction = improved + _ratio(norm, previous_norm) * direction
+
+
+def _ratio(above: Tensor, below: Tensor) -> Tensor:
+    """A system that is solved exactly gives 0/0, and stays where it is."""
+    return (above / below).nan_to_num(0, 0, 0)

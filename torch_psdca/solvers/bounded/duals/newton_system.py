@@ -35,7 +35,7 @@ class NewtonSystem:
 
     def solutions(self, right_side: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Ever better z, each with its squared residual."""
-        return conjugate_gradients(self._product, right_side)
+        return conjugate_gradients(self._product, right_side, least_eigenvalue=1.0)
 
     def response(self, pull: Tensor, steps: int) -> Tensor:
         """The change of g that answers a `pull` on the predictions, as the weights give way."""
