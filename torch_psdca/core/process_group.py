@@ -153,19 +153,19 @@ class ParticleRanks(RowRanks):
 def sharding(neuron: Kind, particles: int, group: "dist.ProcessGroup | None", shard: str) -> Ranks:
     if shard not in ("particles", "rows"):
         raise ValueError(f'shard must be "particles" or "rows", got {shard!r}')
-    if shard == "rows" and not neuron.solved:
+    if shard == "rows" and not neuron.has_output_weights:
         raise ValueError(
             'shard="rows" needs solved output weights, as neuron="relu" and Readout have. A '
             "bounded neuron needs all the rows on every rank"
         )
     if group is None:
         return Ranks(particles)
-    if shard == "particles" and neuron.solved:
+    if shard == "particles" and neuron.has_output_weights:
         raise ValueError(
             f"{neuron!r} solves for all output weights together, so its particles cannot be shared "
             'out. Pass shard="rows", and give each rank its own rows'
         )
-    return (RowRanks if neuron.solved else ParticleRanks)(group, particles)
+    return (RowRanks if neuron.has_output_weights else ParticleRanks)(group, particles)
 
 
 @contextmanager

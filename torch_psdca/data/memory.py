@@ -102,7 +102,7 @@ class Budget:
 
     @property
     def _solved(self) -> bool:
-        return kind_of(self.model.neuron).solved
+        return kind_of(self.model.neuron).has_output_weights
 
     def _allowed(self) -> float:
         device = workplace(self.model).device

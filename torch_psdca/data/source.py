@@ -82,7 +82,10 @@ class Source:
 
     def checked(self, rows: TrainingSet, standard: Standard | None) -> TrainingSet:
         """These `rows`, standardised, once the loss and the targets are seen to suit the model."""
-        solved, scale = kind_of(self.model.neuron).solved, (standard or self.model).scale
+        solved, scale = (
+            kind_of(self.model.neuron).has_output_weights,
+            (standard or self.model).scale,
+        )
         if standard is not None:
             standard.warn_of_losses(rows.loss)
             rows = standard.apply(rows)

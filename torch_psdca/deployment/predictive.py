@@ -183,7 +183,9 @@ def _fair_sample(model: MeanFieldNet, lambdas: tuple[float, float]) -> Tensor:
     # Shuffled, since rows may repeat the particles in turn.
     order = torch.randperm(len(logs), generator=generator, device="cpu")
     particles = model.particles.detach()[order[Weights(logs[order]).select(count, generator)]]
-    if kind_of(model.neuron).solved:  # Its output weights vary around their means, by the prior.
+    if kind_of(
+        model.neuron
+    ).has_output_weights:  # Its output weights vary around their means, by the prior.
         sizes = (particles[:, -outputs:].square() + lambdas[1] / (2 * lambdas[0])).sqrt()
         sizes[::2] *= -1
         particles[:, -outputs:] = sizes

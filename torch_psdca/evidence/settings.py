@@ -92,12 +92,16 @@ class Selection:
         neuron, hidden = kind_of(self.model.neuron), self._hidden(standard)
         loss = standard.changed(output_weight=1).loss(self.sample.loss).to(self._like)
         # Re-weighting is all that fits a user's bounded neuron.
-        most = math.inf if neuron.solved or neuron.closed_form else self.particles / Tuning.plenty
+        most = (
+            math.inf
+            if neuron.has_output_weights or neuron.closed_form
+            else self.particles / Tuning.plenty
+        )
         fit, work = regularisation.mackay(hidden, loss, most), 0.0
-        ridge = fit.ridge if neuron.solved else min(fit.ridge, fit.most_ridge)
+        ridge = fit.ridge if neuron.has_output_weights else min(fit.ridge, fit.most_ridge)
         if standard is not kept and not self.scale:
             standard = standard.changed(output_weight=fit.weights)
-            if neuron.solved:
+            if neuron.has_output_weights:
                 standard, work = self._cooled(standard, hidden, fit)
             else:
                 standard = self._bounded(standard, fit, ridge)
@@ -202,7 +206,11 @@ class Selection:
 
     def _neuron(self) -> Kind:
         neuron = kind_of(self.model.neuron)
-        return neuron if neuron.solved else Readout(_FirstOutput(neuron, self.model.out_features))
+        return (
+            neuron
+            if neuron.has_output_weights
+            else Readout(_FirstOutput(neuron, self.model.out_features))
+        )
 
     @cached_property
     def _evidence(self) -> relevance.Evidence:

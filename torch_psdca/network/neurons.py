@@ -24,12 +24,22 @@ class Kind(ABC):
 
     Attributes:
         name: What a checkpoint calls it, and `code` what a model's `state_dict` does.
-        closed_form: Whether it is a `BuiltIn`, which needs no autograd and no checks.
-        solved: Whether its last K parameters are free output weights. If not, it is within ±1.
+        closed_form: Whether it is a `BuiltIn`, which needs no autograd.
+        has_output_weights: Whether its last K parameters are free output weights. If not, it
+            promises to stay within ±1.
+        homogeneous: Whether scaling its hidden weights scales its value alike, as with ReLU.
     """
 
     name: str
-    code, closed_form, solved = 0, False, False
+    code = 0
+    closed_form = False
+    has_output_weights = False
+    homogeneous = False
+
+    @property
+    def may_break_bound(self) -> bool:
+        """Whether it promises to stay within ±1, and only its author vouches for that."""
+        return not (self.closed_form or self.has_output_weights)
 
     @abstractmethod
     def num_parameters(self, in_features: int, out_features: int) -> int: ...
@@ -39,10 +49,9 @@ class Kind(ABC):
         """Its values, at a scale of 1. Differentiable."""
 
     def hidden(self, weights: Tensor, inputs: Tensor) -> Tensor:
-        """φ, `[M, n]`, from the parameters of a `solved` neuron but for its output weights."""
-        return self.factors(torch.nn.functional.pad(weights, (0, 1)), inputs, 1).activations[
-            :, :, 0
-        ]
+        """φ, `[M, n]`, from all of a particle but its output weights."""
+        with_one_output = torch.nn.functional.pad(weights, (0, 1))
+        return self.factors(with_one_output, inputs, 1).activations[:, :, 0]
 
     def built_in(self, use: str) -> "BuiltIn":
         if not isinstance(self, BuiltIn):
@@ -54,7 +63,8 @@ class Custom(Kind):
     """A user's bounded neuron."""
 
     def __init__(self, neuron: Neuron) -> None:
-        self.neuron, self.name = neuron, type(neuron).__name__.lower()
+        self.neuron = neuron
+        self.name = type(neuron).__name__.lower()
 
     def num_parameters(self, in_features: int, out_features: int) -> int:
         return self.neuron.num_parameters(in_features, out_features)
@@ -85,7 +95,7 @@ class Readout(Custom):
             to one value for each row, `[M, n]`. That may grow as fast as ‖θ‖.
     """
 
-    solved = True
+    has_output_weights = True
 
     def __init__(self, neuron: Neuron) -> None:
         super().__init__(resolve_neuron(neuron, 1))
@@ -95,8 +105,9 @@ class Readout(Custom):
         return self.neuron.num_parameters(in_features, 1) + out_features
 
     def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
-        weights, outputs = particles[:, :-out_features], particles[:, -out_features:]
-        return Features(super().factors(weights, inputs, 1).activations, outputs)
+        weights = particles[:, :-out_features]
+        output_weights = particles[:, -out_features:]
+        return Features(super().factors(weights, inputs, 1).activations, output_weights)
 
     def __call__(self, particles: Tensor, inputs: Tensor, /) -> Tensor:
         outputs = particles.shape[1] - self.num_parameters(inputs.shape[1], 0)
@@ -127,7 +138,10 @@ class BuiltIn(Kind):
     def activate(self, sums: Tensor) -> Tensor:
         return sums.tanh()
 
-    def activate_(self, doubled: Tensor) -> Tensor:
+    def activate_(self, sums: Tensor) -> Tensor:
+        return sums.tanh_()
+
+    def activate_doubled_(self, doubled: Tensor) -> Tensor:
         """The activation, from twice w·x + b, in place and outside autograd.
 
         It goes by the sigmoid, since PyTorch's CPU tanh can take eight times as long.
@@ -141,9 +155,9 @@ class BuiltIn(Kind):
 
     def factors(self, particles: Tensor, inputs: Tensor, out_features: int = 1) -> Features:
         width = inputs.shape[1]
-        activations = torch.addmm(particles[:, width, None], particles[:, :width], inputs.T)
-        activations = self.activate(activations)
-        return Features(activations[:, :, None], self.gates(particles[:, width + 1 :]))
+        sums = torch.addmm(particles[:, width, None], particles[:, :width], inputs.T)
+        tails = particles[:, width + 1 :]
+        return Features(self.activate(sums)[:, :, None], self.gates(tails))
 
     def __call__(self, particles: Tensor, inputs: Tensor, /) -> Tensor:
         activations, gates = self.factors(particles, inputs)
@@ -156,7 +170,8 @@ class BuiltIn(Kind):
 class Tanh(BuiltIn):
     """tanh(w·x + b)."""
 
-    name, code = "tanh", 1
+    name = "tanh"
+    code = 1
 
     def num_parameters(self, in_features: int, out_features: int) -> int:
         if out_features != 1:
@@ -173,13 +188,15 @@ class Tanh(BuiltIn):
         return gates[..., :0]
 
     def backward(self, features: Features, duals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        return (scale * duals.T).expand(len(features.gates), -1), features.gates[:, :0]
+        by_activations = (scale * duals.T).expand(len(features.gates), -1)
+        return by_activations, features.gates[:, :0]
 
 
 class Gated(BuiltIn):
     """tanh(r_k)·tanh(w·x + b) for output k."""
 
-    name, code = "gated", 2
+    name = "gated"
+    code = 2
 
     def num_parameters(self, in_features: int, out_features: int) -> int:
         return in_features + 1 + out_features
@@ -192,13 +209,19 @@ class Gated(BuiltIn):
 
     def backward(self, features: Features, duals: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         activations, gates = features
-        return gates @ duals.T, (activations[:, :, 0] @ duals) * self.gate_slopes(gates, scale)
+        by_activations = gates @ duals.T
+        by_gates = activations[:, :, 0] @ duals
+        return by_activations, by_gates * self.gate_slopes(gates, scale)
 
 
 class ReLU(Gated):
     """a_k·relu(w·x + b) for output k."""
 
-    name, code, solved, layer = "relu", 3, True, torch.nn.ReLU
+    name = "relu"
+    code = 3
+    has_output_weights = True
+    homogeneous = True
+    layer = torch.nn.ReLU
 
     def gates(self, tails: Tensor) -> Tensor:
         return tails
@@ -209,7 +232,10 @@ class ReLU(Gated):
     def activate(self, sums: Tensor) -> Tensor:
         return sums.relu()
 
-    def activate_(self, doubled: Tensor) -> Tensor:
+    def activate_(self, sums: Tensor) -> Tensor:
+        return sums.relu_()
+
+    def activate_doubled_(self, doubled: Tensor) -> Tensor:
         return doubled.relu_().mul_(0.5)
 
     def times_slopes(self, values: Tensor, activations: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def primal(
         fit, particles = rows.mean_loss(rows.predicted(model)), model.particles.to(like)
         weights = model.log_weights.to(like).double().softmax(0)
         decay, spread = weights @ particles.double().square().sum(1), entropy(particles, weights)
-        if kind_of(model.neuron).solved:
+        if kind_of(model.neuron).has_output_weights:
             # Output weights that are means stand for Gaussians around them. Either reading gives
             # these predictions, so the lower P counts.
             gaussians = model.out_features / 2 * math.log(math.pi * lambda2 / lambda1)
@@ -76,7 +76,7 @@ def dual(
     lambda1, lambda2 = positive("lambda1", lambda1), positive("lambda2", lambda2)
     with plain_mode(model):
         run = _run(model, data, loss, sample_weight, seed)
-        if solved := kind_of(model.neuron).solved:
+        if solved := kind_of(model.neuron).has_output_weights:
             problem = in_users_coordinates(run.budget, run.data, run.standard)
             problem = replace(problem, lambda1=lambda1, lambda2=lambda2)
         else:

@@ -45,7 +45,7 @@ def build_solver(
         "schedule": particle_schedule,
         "tuning": tuning,
     }
-    if neuron.solved:
+    if neuron.has_output_weights:
         if sampler is not None or not isinstance(update, Newton):
             raise ValueError(
                 f"sampler and dual_update cannot apply to {neuron!r}: its duals are solved exactly "

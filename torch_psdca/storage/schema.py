@@ -67,7 +67,7 @@ def store(run: Run) -> Stored:
         "backbone": run.fingerprint.digest,
         "basis": stored(run.basis),
         "state": stored(run.whole(run.state)),
-        "rows": _stored_rows(run) if kind_of(run.model.neuron).solved else None,
+        "rows": _stored_rows(run) if kind_of(run.model.neuron).has_output_weights else None,
     }
 
 
@@ -99,9 +99,12 @@ def restore(run: Run, saved: Stored) -> None:
     maps, model, neuron = saved.get("standardisation"), run.model, kind_of(run.model.neuron)
     standard = Standard.restored(maps) if maps else None
     inputs = len(standard.maps.input_factor) if standard else model.in_features
-    width = neuron.num_parameters(inputs, model.out_features) + neuron.solved * model.out_features
+    width = (
+        neuron.num_parameters(inputs, model.out_features)
+        + neuron.has_output_weights * model.out_features
+    )
     width -= 0 if basis is None else len(basis) - basis.shape[1]
-    state = _restored_rows(run, state, saved["rows"]) if neuron.solved else state
+    state = _restored_rows(run, state, saved["rows"]) if neuron.has_output_weights else state
     shapes = {
         "duals": (state.duals, run.state.duals.shape),
         "positions": (state.positions, (state.active, width if state.active else 0)),
@@ -143,7 +146,9 @@ def identity(run: Run) -> Stored:
     model, given = run.model, run.source.given
     neuron, rows = kind_of(model.neuron), sum(run.ranks.row_holders(len(given)))
     # Solved output weights have no state that must follow a row, so they resume in any order.
-    data = given.fingerprint(inputs=run.source.backbone is None) if neuron.solved else None
+    data = (
+        given.fingerprint(inputs=run.source.backbone is None) if neuron.has_output_weights else None
+    )
     return {
         "rows": rows,
         "in_features": model.in_features,

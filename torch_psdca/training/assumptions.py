@@ -51,7 +51,7 @@ class Assumptions:
 
     def unexplorable(self, problem: Problem, data: TrainingSet) -> str | None:
         if (
-            self._neuron.solved
+            self._neuron.has_output_weights
             or (column := steepest_column(problem, inputs := data.inputs.whole())) is None
         ):
             return None
@@ -66,7 +66,7 @@ class Assumptions:
 
     def bounded(self, problem: Problem, state: State, always: bool = False) -> bool:
         """Whether the neuron has stayed within ±1. It warns the first time, or `always`."""
-        if self._neuron.closed_form or self._neuron.solved:
+        if self._neuron.closed_form or self._neuron.has_output_weights:
             return True
         blocks = problem.cloud(state.positions).features.blocks()
         peak = float(torch.stack([block.activations.abs().max() for _, block in blocks]).max())

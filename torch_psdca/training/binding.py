@@ -25,7 +25,7 @@ def bind(
     model, like = budget.model, workplace(budget.model)
     neuron, outputs, scale = kind_of(model.neuron), model.out_features, (standard or model).scale
     basis, loss = None if basis is None else basis.to(like.device), rows.loss.to(like)
-    if not neuron.solved:
+    if not neuron.has_output_weights:
         inputs = rows.inputs.whole().to(like)
         if basis is None:
             return Problem(chunked(budget, Autograd(neuron, inputs, outputs, scale)), loss, 1, 1)
@@ -81,7 +81,7 @@ def directions(
     A backbone's `learnt` outputs may later reach any direction. Solved output weights with
     `automatic` settings leave out the least.
     """
-    like, solved = workplace(budget.model), kind_of(budget.model.neuron).solved
+    like, solved = workplace(budget.model), kind_of(budget.model.neuron).has_output_weights
     if solved and automatic and not learnt:
         inputs = sample(budget, ranks, rows)[0].inputs.whole().to(like)
         find = partial(rotation.leading_directions, inputs)

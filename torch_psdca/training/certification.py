@@ -29,7 +29,7 @@ def certificate(run: Run, problem: Problem) -> Certificate:
     tuning = replace(run.solver.tuning, searches=False)
     tuning = tuning if sound else replace(tuning, replica_epochs=0)
     neuron, total = kind_of(run.model.neuron), run.ranks.total
-    if neuron.solved:  # Shorter steps show the bias of the run's own.
+    if neuron.has_output_weights:  # Shorter steps show the bias of the run's own.
         ranks, tuning = (
             run.ranks,
             replace(tuning, pace=PACE, drift=DRIFT, replica_epochs=2 * tuning.replica_epochs),

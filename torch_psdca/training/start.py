@@ -26,7 +26,7 @@ def draw_seeds(neuron: Kind, draws: int | None, seed: int | None, rank: int) -> 
     """With no `seed` they are the same in every run, so that such a run resumes too."""
     if draws is None:
         return ()
-    if not neuron.solved:
+    if not neuron.has_output_weights:
         raise ValueError('draws needs solved output weights, as neuron="relu" and Readout have')
     generator = stream(seed or 0, Purpose.DRAWS, rank, torch.device("cpu"))
     shape = (count("draws", draws),)

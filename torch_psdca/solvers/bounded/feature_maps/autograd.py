@@ -22,7 +22,7 @@ class Autograd:
 
     @property
     def needs_checks(self) -> bool:
-        return not (self.neuron.closed_form or self.neuron.solved)
+        return not (self.neuron.closed_form or self.neuron.has_output_weights)
 
     @property
     def width(self) -> int:

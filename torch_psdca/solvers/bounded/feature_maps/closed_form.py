@@ -69,7 +69,7 @@ class ClosedForm:
                 sums = activations[tile].copy_(doubled[tile] @ factor)
             else:
                 sums = torch.mm(doubled[tile], factor, out=activations[tile])
-            self.neuron.activate_(sums)
+            self.neuron.activate_doubled_(sums)
         return Features(activations[:, :, None], self.scale * self.neuron.gates(tails))
 
     def gradient(

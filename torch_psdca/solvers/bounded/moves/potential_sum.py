@@ -73,7 +73,9 @@ class _BuiltInRows:
         width = self._inputs.shape[1]
         weights, biases, tails = positions.tensor_split([width, width + 1], dim=1)
         neuron, duals = self._neuron, self._duals[rows]
-        activations = neuron.activate_(2 * (self._products(weights, rows) + biases))[:, :, None]
+        activations = neuron.activate_doubled_(2 * (self._products(weights, rows) + biases))[
+            :, :, None
+        ]
         gates = neuron.gates(tails)[:, None]
         by_sums = neuron.times_slopes((duals * gates).sum(2, keepdim=True), activations)
         return torch.cat([by_sums, duals * activations * neuron.gate_slopes(gates)], dim=2)
