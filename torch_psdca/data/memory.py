@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from torch_psdca.data.arrays import BLOCK
-from torch_psdca.network.model import MeanFieldNet, snapshots
+from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import kind_of
+from torch_psdca.network.sizing import snapshots
 
 # Arrays at an epoch's peak with MALA, which takes the most. `benchmarks/memory.py` measures them.
 FEATURE_ARRAYS = 7.5  # Of n × M.

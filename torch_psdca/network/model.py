@@ -12,17 +12,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
+from torch_psdca.network import misuse
 from torch_psdca.network.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
 from torch_psdca.network.relevance import relevance
 from torch_psdca.network.sequential import sequential
+from torch_psdca.network.sizing import default_particles
 from torch_psdca.network.standardisation import Standardisation
 from torch_psdca.tables.columns import Columns
 
 EVALUATED_AT_ONCE = 2**24  # Particles × rows in `forward`. Fewer take less memory, in more calls.
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
-CAPACITY = 5.5  # Moving particles over √(rows × outputs). More fit finer detail, in dearer steps.
-FEWEST_MOVING, MOST_MOVING = 256, 768  # Fewer add bias, and more cost with their square.
-MOST_SNAPSHOTS = 4  # A model for data has room for so many.
 
 
 class MeanFieldNet(nn.Module):
@@ -53,9 +52,10 @@ class MeanFieldNet(nn.Module):
     standardisation: Standardisation | None
     _signature: Tensor  # Of the particles that an optimizer last wrote, or 0.
     _columns: Columns
-    _is_copy = False
-    _lacks_backbone = False
-    _awaits_step = False
+    _is_copy = False  # A copy's particles may have been averaged since they were written.
+    _lacks_backbone = False  # Its optimizer knows of no trainable layers before it.
+    _awaits_step = False  # It has an optimizer, which has not yet written to it.
+    _has_fixed_scale = False  # An optimizer chooses its standardisation, but not its scale.
 
     def __init__(
         self,
@@ -72,8 +72,8 @@ class MeanFieldNet(nn.Module):
         self.in_features = count("in_features", in_features)
         self.out_features = count("out_features", out_features)
         self.num_particles = count("num_particles", num_particles)
-        auto = isinstance(scale, str) and scale == "auto"
-        self.scale = 1.0 if auto else positive('scale, unless it is "auto",', scale)
+        is_automatic = isinstance(scale, str) and scale == "auto"
+        self.scale = 1.0 if is_automatic else positive('scale, unless it is "auto",', scale)
         self.neuron = resolve_neuron(neuron, self.out_features)
         width = self.neuron.num_parameters(self.in_features, self.out_features)
         shape = (self.num_particles, count("the neuron's num_parameters", width))
@@ -85,9 +85,10 @@ class MeanFieldNet(nn.Module):
         particles = torch.randn(shape, device=device, dtype=dtype).div_(math.sqrt(width))
         self.particles = nn.Parameter(particles)
         self.register_buffer("log_weights", particles.new_zeros(self.num_particles))
-        self._initial_particle, self._columns = _first(particles), Columns()
-        self._complete()
-        self.standardisation = self._blank() if auto else None
+        self._initial_particle = _first(particles)
+        self._columns = Columns()
+        self._register_description()
+        self.standardisation = self._blank_standardisation() if is_automatic else None
 
     @classmethod
     def from_state_dict(
@@ -100,7 +101,9 @@ class MeanFieldNet(nn.Module):
         if "layout" in state:
             inputs, outputs, code = state["layout"].round().long().tolist()
         else:
-            inputs, outputs, code = particles.shape[1] - 1, 1, NAMED["tanh"].code
+            inputs = particles.shape[1] - 1
+            outputs = 1
+            code = NAMED["tanh"].code
             warnings.warn(
                 "this state_dict is from a release that stored no scale or sizes. It is taken to "
                 "have scale=1 and one tanh output, as the MNIST command's has. For any other, "
@@ -138,14 +141,13 @@ class MeanFieldNet(nn.Module):
         dates and missing values. The optimizer chooses their encoding, on its own rows. By default
         `num_particles` grows with the rows of `x`.
         """
-        columns, rows = Columns.of(x), x.shape[0] if hasattr(x, "shape") else len(x)
+        columns = Columns.of(x)
         if num_particles is None:
-            num_particles = MOST_SNAPSHOTS * enough_particles(
-                rows, count("out_features", out_features)
-            )
-        sizes = len(columns.kinds or ()), out_features
+            rows = x.shape[0] if hasattr(x, "shape") else len(x)
+            num_particles = default_particles(rows, count("out_features", out_features))
         model = cls(
-            *sizes,
+            len(columns.kinds or ()),
+            out_features,
             num_particles=num_particles,
             neuron="relu",
             scale="auto",
@@ -171,7 +173,9 @@ class MeanFieldNet(nn.Module):
             return self._raw(rows)
 
     def _raw(self, rows: Tensor) -> Tensor:
-        if (maps := self.standardisation) is None:
+        """From raw inputs to raw outputs."""
+        maps = self.standardisation
+        if maps is None:
             return self._standard(rows)
         if maps.encoding is None and self._columns.kinds:  # No optimizer has seen the data yet.
             rows = rows.nan_to_num().tanh()
@@ -179,21 +183,22 @@ class MeanFieldNet(nn.Module):
 
     def relevance(self) -> Tensor:
         """Each input column's share in the model, `[columns]`. The shares sum to 1."""
-        maps = self.standardisation or self._blank()
+        maps = self.standardisation or self._blank_standardisation()
         return relevance(self._standard, maps, self.in_features).to(self.particles)
 
     def to_sequential(self) -> nn.Sequential:
         """The same function, as stock layers that share nothing with this model."""
         heads, gates = built_in_layers(self)
-        last = gates * self.log_weights.detach().cpu().double().softmax(0)[:, None]
-        last = nn.functional.pad(last.T, (0, 1))
+        weights = self.log_weights.detach().cpu().double().softmax(0)
+        last = nn.functional.pad((gates * weights[:, None]).T, (0, 1))
         if self.standardisation is not None:
             last[:, -1] += self.standardisation.intercept.to(last)
         return stock_layers(self, heads, last)
 
     def _standard(self, rows: Tensor) -> Tensor:
-        """From standardised inputs to standardised outputs."""
-        rows, particles = rows.to(self.particles.dtype), self.particles
+        """From standardised inputs to standardised outputs, without the intercept."""
+        particles = self.particles
+        rows = rows.to(particles.dtype)
         tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         # A compiled graph must hold for every batch size, and torch.func refuses checkpointing.
         if tracing or _transformed(rows.view_as(rows), particles, self.log_weights):
@@ -207,7 +212,7 @@ class MeanFieldNet(nn.Module):
         return torch.cat([chunk(part, particles, self.log_weights) for part in rows.split(length)])
 
     def _warn_of_misuse(self, rows: Tensor) -> None:
-        if self._lacks_backbone and _comes_from_parameters(rows):
+        if self._lacks_backbone and misuse.comes_from_parameters(rows):
             self._lacks_backbone = False
             warnings.warn(
                 "gradients flow into this MeanFieldNet's inputs from trainable layers, but PSDCA "
@@ -215,16 +220,19 @@ class MeanFieldNet(nn.Module):
                 "backbone, with the raw rows as data, or freeze them",
                 stacklevel=2,
             )
-        if self._is_copy and not self.particles.is_meta:
-            written, now = torch.stack([self._signature, _signature(self.particles)]).tolist()
-            if written and abs(now / written - 1) > 4 * max(torch.finfo(rows.dtype).eps, 1e-5):
-                self._is_copy = False
-                warnings.warn(
-                    "this copy of a MeanFieldNet has particles that PSDCA did not write. If it is "
-                    "an average over epochs, such as AveragedModel makes, it is wrong: a row holds "
-                    "another particle in each epoch. Average the predictions, or end with fit",
-                    stacklevel=2,
-                )
+        can_be_read = not self.particles.is_meta
+        if (
+            self._is_copy
+            and can_be_read
+            and misuse.differs_from_signature(self.particles, self._signature)
+        ):
+            self._is_copy = False
+            warnings.warn(
+                "this copy of a MeanFieldNet has particles that PSDCA did not write. If it is "
+                "an average over epochs, such as AveragedModel makes, it is wrong: a row holds "
+                "another particle in each epoch. Average the predictions, or end with fit",
+                stacklevel=2,
+            )
 
     def _outputs(self, rows: Tensor, particles: Tensor, log_weights: Tensor) -> Tensor:
         features = evaluate(kind_of(self.neuron), particles, rows, self.out_features, self.scale)
@@ -238,19 +246,20 @@ class MeanFieldNet(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._is_copy, self._lacks_backbone = True, False
-        if not isinstance(names := state.get("_columns"), Columns):
-            self._columns = Columns(names)
-        if "_signature" not in self._buffers:  # A pickle from before models described themselves.
-            self._complete()
+        self._is_copy = True
+        self._lacks_backbone = False
+        if not isinstance(state.get("_columns"), Columns):  # Format 3 had only their names.
+            self._columns = Columns(names=state.get("_columns"))
+        if "_signature" not in self._buffers:  # In format 2, models did not describe themselves.
+            self._register_description()
 
-    def _complete(self) -> None:
+    def _register_description(self) -> None:
         self.register_module("standardisation", None)
         self.register_buffer("_signature", self.log_weights.new_zeros(()), persistent=False)
         self.register_state_dict_post_hook(_describe)
         self.register_load_state_dict_pre_hook(_adopt_description)
 
-    def _blank(self) -> Standardisation:
+    def _blank_standardisation(self) -> Standardisation:
         return Standardisation(self.in_features, self.out_features, self.log_weights)
 
     def _layout(self) -> list[int]:
@@ -266,19 +275,16 @@ def _describe(model: MeanFieldNet, state: dict[str, Any], prefix: str, _: Any) -
 
 
 def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    scale, layout, columns = (
-        state.pop(prefix + key, None) for key in ("scale", "layout", "columns")
-    )
-    particles, start = state.get(prefix + "particles"), prefix + "standardisation."
+    scale = state.pop(prefix + "scale", None)
+    layout = state.pop(prefix + "layout", None)
+    columns = state.pop(prefix + "columns", None)
+    particles = state.get(prefix + "particles")
+    start = prefix + "standardisation."
     maps = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
-    # An encoding sets the length of a particle.
-    encoded = "encoding.factor" in maps or model._columns.kinds
-    if (
-        particles is None
-        or particles.shape[: 2 - bool(encoded)] != model.particles.shape[: 2 - bool(encoded)]
-    ):
+    if particles is None or not _can_hold(model, particles, is_encoded="encoding.factor" in maps):
         return  # PyTorch reports that, and the model must stay as it is.
-    if layout is not None and (saved := layout.round().long().tolist()) != model._layout():
+    saved = model._layout() if layout is None else layout.round().long().tolist()
+    if saved != model._layout():
         raise RuntimeError(
             f"the state_dict has in_features, out_features and a neuron's code of {saved}, but "
             f"this model has {model._layout()}. Use MeanFieldNet.from_state_dict"
@@ -295,38 +301,30 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
     if restored is not None:
         state.update(restored.state_dict(prefix=start))
         restored.to(model.particles.device, model.particles.dtype)
-    model.standardisation, model._signature = restored, torch.zeros_like(model._signature)
+    model.standardisation = restored
+    model._signature = torch.zeros_like(model._signature)
     model._columns = Columns() if columns is None else Columns.restored(columns)
     resize(model, particles.shape[1])
 
 
+def _can_hold(model: MeanFieldNet, particles: Tensor, is_encoded: bool) -> bool:
+    if is_encoded or model._columns.kinds:  # An encoding sets the length of a particle.
+        return particles.shape[:1] == model.particles.shape[:1]
+    return particles.shape[:2] == model.particles.shape
+
+
 def _transformed(*tensors: Tensor) -> bool:
-    return any(torch.func.debug_unwrap(t, recurse=False) is not t for t in tensors)
-
-
-def _comes_from_parameters(values: Tensor) -> bool:
-    nodes, seen = [values.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            if isinstance(getattr(node, "variable", None), nn.Parameter):
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return False
-
-
-def _signature(particles: Tensor) -> Tensor:
-    """It is not linear, so the mean of several signatures is not that of the mean particles."""
-    norm: Tensor = torch.linalg.vector_norm(particles.detach()[:16])
-    return norm
+    """Whether any is inside a transform of `torch.func`."""
+    return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 
 
 def built_in_layers(model: MeanFieldNet) -> tuple[Tensor, Tensor]:
     """Each particle's w and b, and its gates times the scale, in float64 on the CPU."""
     neuron = kind_of(model.neuron).built_in("a form in stock layers")
     particles = model.particles.detach().cpu().double()
-    split = model.particles.shape[1] - neuron.num_parameters(0, model.out_features) + 1
-    return particles[:, :split], model.scale * neuron.gates(particles[:, split:])
+    tail_width = neuron.num_parameters(0, model.out_features) - 1  # With no inputs, all but b.
+    heads, tails = particles.tensor_split([particles.shape[1] - tail_width], 1)
+    return heads, model.scale * neuron.gates(tails)
 
 
 def is_trained(model: MeanFieldNet) -> bool:
@@ -342,7 +340,8 @@ def with_particles(model: MeanFieldNet, particles: Tensor, log_weights: Tensor) 
     particles = particles.clone() if particles.is_inference() else particles
     replaced = {id(model.particles): nn.Parameter(particles), id(model.log_weights): log_weights}
     result = copy.deepcopy(model, replaced)
-    result.num_particles, result._signature = len(particles), torch.zeros_like(model._signature)
+    result.num_particles = len(particles)
+    result._signature = torch.zeros_like(model._signature)
     return result
 
 
@@ -358,39 +357,43 @@ def columns_of(model: MeanFieldNet) -> Columns:
 
 def mark_written(model: MeanFieldNet, columns: Columns) -> None:
     """An optimizer has written the particles, which it trained on these columns."""
-    model._signature, model._columns = _signature(model.particles), columns
+    model._signature = misuse.signature(model.particles)
+    model._columns = columns
     model._awaits_step = False
+
+
+def fix_scale(model: MeanFieldNet, scale: float | None) -> None:
+    """Give an automatic model this R, which its optimizer keeps. None lets it choose again."""
+    model._has_fixed_scale = scale is not None
+    if scale is not None:
+        model.scale = float(scale)
+
+
+def fixed_scale(model: MeanFieldNet) -> float | None:
+    return model.scale if model._has_fixed_scale else None
 
 
 def expect_gradients(model: MeanFieldNet, from_layers: bool) -> None:
     """Whether its optimizer knows of trainable layers before it. If not, they get a warning."""
-    model._lacks_backbone, model._awaits_step = not from_layers, not is_trained(model)
+    model._lacks_backbone = not from_layers
+    model._awaits_step = not is_trained(model)
 
 
 def resize(model: MeanFieldNet, width: int) -> None:
     """For another encoding. An untrained model stays so."""
-    if width != model.particles.shape[1]:
-        trained = is_trained(model)
-        model.particles.data = model.particles.new_zeros(model.num_particles, width)
-        model.particles.grad = None
-        model._initial_particle = model._initial_particle if trained else _first(model.particles)
+    if width == model.particles.shape[1]:
+        return
+    was_trained = is_trained(model)
+    model.particles.data = model.particles.new_zeros(model.num_particles, width)
+    model.particles.grad = None
+    if not was_trained:
+        model._initial_particle = _first(model.particles)
 
 
 def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequential:
     """The model's maps and activation around these standardised layers."""
     activation = kind_of(model.neuron).built_in("a form in stock layers").layer()
     return sequential(heads, activation, last, model.standardisation, model.particles)
-
-
-def enough_particles(rows: int, outputs: int) -> int:
-    """Those with solved output weights that should move, for settings that the data chose."""
-    return min(max(math.ceil(CAPACITY * math.sqrt(rows * outputs)), FEWEST_MOVING), MOST_MOVING)
-
-
-def snapshots(particles: int, rows: int, outputs: int, automatic: bool) -> int:
-    """Into how many the model's particles divide. A user's settings may need twice as many each."""
-    enough = enough_particles(rows, outputs) * (1 if automatic else 2)
-    return min(max(round(particles / enough), 1), MOST_SNAPSHOTS)
 
 
 def _first(particles: Tensor) -> Tensor:

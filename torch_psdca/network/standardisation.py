@@ -46,14 +46,18 @@ class Standardisation(nn.Module):
         self.register_buffer("output_centre", like.new_zeros(out_features))
         self.register_buffer("output_spread", like.new_ones(out_features))
         self.register_buffer("deviation", like.new_zeros(()))
-        self._complete()
+        self._register_format_4()
 
     @staticmethod
     def of(state: Mapping[str, Tensor]) -> "Standardisation":
         """From a `state_dict` of any release."""
         like = state["input_factor"]
         maps = Standardisation(len(like), len(state["output_centre"]), like)
-        encoding = {k.removeprefix("encoding."): v for k, v in state.items() if "." in k}
+        encoding = {
+            name.removeprefix("encoding."): values
+            for name, values in state.items()
+            if name.startswith("encoding.")
+        }
         maps.encoding = Encoding(**encoding) if encoding else None
         maps.load_state_dict(maps.state_dict() | dict(state))
         return maps
@@ -67,14 +71,19 @@ class Standardisation(nn.Module):
     def outputs(self, standard: Tensor) -> Tensor:
         return self.output_centre + self.output_spread * standard
 
+    def targets(self, raw: Tensor) -> Tensor:
+        """The inverse of `outputs`. A target that never varied is only centred."""
+        return (raw - self.output_centre) / self.output_spread.where(self.output_spread > 0, 1)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "easing" not in self._buffers:
-            self._complete()
+            self._register_format_4()
 
-    def _complete(self) -> None:
-        """With what format 3 lacked."""
-        inputs, outputs = torch.ones_like(self.input_factor), torch.ones_like(self.output_centre)
+    def _register_format_4(self) -> None:
+        """The buffers that format 3 lacked, with values that change nothing."""
+        inputs = torch.ones_like(self.input_factor)
+        outputs = torch.ones_like(self.output_centre)
         self.register_buffer("input_bound", math.inf * inputs)
         self.register_buffer("input_spread", 2 / math.sqrt(max(len(inputs), 1)) * inputs)
         self.register_buffer("intercept", 0 * outputs)
@@ -85,12 +94,13 @@ class Standardisation(nn.Module):
 
 
 def two_parts(centre: Tensor) -> Tensor:
+    """A float64 centre as one that float32 holds exactly, and the rest."""
     coarse = centre.float().double()
     return torch.stack([coarse, centre - coarse])
 
 
 def exact_dtype(given: torch.dtype, least: torch.dtype) -> torch.dtype:
     """A float that loses none of `given`'s digits, as float32 would a timestamp's."""
-    return (
-        torch.float64 if given in (torch.int32, torch.int64) else torch.promote_types(given, least)
-    )
+    if given in (torch.int32, torch.int64):
+        return torch.float64
+    return torch.promote_types(given, least)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.weights import Weights
-from torch_psdca.network.model import snapshots
+from torch_psdca.network.sizing import snapshots
 from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.bounded import monitor
 from torch_psdca.solvers.bounded.certificate import MOVES, Certificate, Replica, mean_and_error
