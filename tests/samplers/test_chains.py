@@ -6,7 +6,8 @@ import torch
 from torch.distributions import Normal
 
 from tests.support import assert_same_bits, seeded
-from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA, posterior, sample
+from torch_psdca.core import sizes
+from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA, sample
 
 ROWS, CHAINS = 20, 4000
 X = torch.randn(ROWS, 2, generator=seeded()) + 1
@@ -89,7 +90,7 @@ def test_a_seed_fixes_the_draws_in_any_mode_and_spares_the_global_generator(caps
 
 def test_rows_taken_in_parts_give_the_same_chain(monkeypatch):
     whole = draw(MALA(STEP, 10), initial=np.zeros(2))
-    monkeypatch.setattr(posterior, "EVALUATED_AT_ONCE", 30)
+    monkeypatch.setattr(sizes, "NUMBERS_AT_ONCE", 30)
     assert whole.dtype == torch.float64
     torch.testing.assert_close(draw(MALA(STEP, 10), initial=np.zeros(2)), whole)
 

@@ -1,10 +1,8 @@
 """`sample`: the Langevin samplers on a user's own posterior."""
 
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -15,16 +13,16 @@ from torch_psdca import progress as bars
 from torch_psdca.arguments import count
 from torch_psdca.core.precision import full_precision
 from torch_psdca.core.randomness import Purpose, resolve_seed, stream
+from torch_psdca.samplers.arguments import Layout, data_columns, flat_starts
 from torch_psdca.samplers.diagnosis import diagnose
 from torch_psdca.samplers.langevin import Langevin
-from torch_psdca.samplers.posterior import Posterior, eager
+from torch_psdca.samplers.posterior import Posterior
 from torch_psdca.samplers.support import supported, validation_kept
 from torch_psdca.samplers.tracing import Compiled, Traced
-from torch_psdca.tables.tensors import as_tensor, require_finite, warn_if_misaligned
 
-CHAINS = 4  # By default. Enough for R-hat.
 CHECK_EVERY = 100  # Steps between looks for NaN. Fewer stop sooner, and wait more for a GPU.
-RUNAWAY = 1000.0  # A rise of f, in nats a parameter. A chain that samples rises by about a half.
+# A chain has diverged if f rises by so many nats a parameter. One that samples rises by a half.
+RUNAWAY = 1000.0
 FAR = 1e12  # A θ beyond this with an infinite f has overflowed.
 STUCK = 0.01  # A mean probability of acceptance under which a chain has hardly moved.
 
@@ -77,33 +75,42 @@ def sample(
             "steps. Raise its steps"
         )
     with torch.inference_mode(False), torch.no_grad():
-        positions, shaped = _flattened(initial, chains)
-        columns = _columns(data, positions)
-
-        def likelihood(theta: Tensor, *row: Tensor) -> Tensor:
-            return _number("log_likelihood", log_likelihood(shaped(theta), *row), theta)
-
-        prior = supported(lambda theta: _number("log_prior", log_prior(shaped(theta)), theta))
+        positions, layout = flat_starts(initial, chains)
+        columns = data_columns(data, like=positions)
         with torch.autocast(positions.device.type, enabled=False), full_precision():
-            # Rows outside the support at every θ, such as fractional counts, bound no parameter.
-            with validation_kept():
-                energy, _ = Posterior(
-                    supported(likelihood), lambda theta: theta.new_zeros(()), columns
-                ).energy_and_gradient(positions)
-            checked = supported(likelihood, strict=bool(energy.isfinite().all()))
-            posterior = Posterior(checked, prior, columns, Compiled() if compile else Traced())
+            posterior = _posterior(log_likelihood, log_prior, columns, layout, positions)
+            recorded = replace(posterior, run=Compiled() if compile else Traced())
             generator = stream(resolve_seed(seed), Purpose.CHAINS, 0, positions.device)
-            draws = _run(sampler, posterior, positions, kept, generator, progress)
+            draws = _run(sampler, recorded, positions, kept, generator, progress)
+            exact = data_columns(data, like=torch.empty(0, dtype=torch.float64, device="cpu"))
             with validation_kept():
-                findings = diagnose(
-                    sampler,
-                    replace(posterior, run=eager),
-                    draws,
-                    _columns(data, positions.new_empty(0, dtype=torch.float64, device="cpu")),
-                )
-    for finding in findings:
+                finding = diagnose(sampler, posterior, draws, exact)
+    if finding:
         warnings.warn(finding, stacklevel=2)
-    return shaped(draws)
+    return layout.shaped(draws)
+
+
+def _posterior(
+    log_likelihood: Callable[..., Tensor],
+    log_prior: Callable[[Any], Tensor | float],
+    columns: tuple[Tensor, ...],
+    layout: Layout,
+    starts: Tensor,
+) -> Posterior:
+    """The user's functions on a flat θ, with −∞ outside the support of their distributions."""
+
+    def likelihood(theta: Tensor, *row: Tensor) -> Tensor:
+        return _number("log_likelihood", log_likelihood(layout.shaped(theta), *row), theta)
+
+    def prior(theta: Tensor) -> Tensor:
+        return _number("log_prior", log_prior(layout.shaped(theta)), theta)
+
+    # Rows outside the support at every θ, such as fractional counts, bound no parameter.
+    of_rows_alone = Posterior(supported(likelihood), lambda theta: theta.new_zeros(()), columns)
+    with validation_kept():
+        energy, _ = of_rows_alone.energy_and_gradient(starts)
+    rows_are_supported = bool(energy.isfinite().all())
+    return Posterior(supported(likelihood, strict=rows_are_supported), supported(prior), columns)
 
 
 def _run(
@@ -114,109 +121,59 @@ def _run(
     generator: torch.Generator,
     progress: bool,
 ) -> Tensor:
-    first_energy, gradient = posterior.energy_and_gradient(positions)
-    if (chain := _first(~(first_energy + gradient.sum(1)).isfinite())) is not None:
-        raise ValueError(
-            f"the log-posterior or its gradient is NaN or infinite where chain {chain} starts, "
-            "which may be outside the support. Choose another initial"
-        )
+    """The draws of the `kept` steps, `[chain, draw, p]`."""
+    first_energy = _starting_energy(posterior, positions)
     draws = positions.new_empty(len(positions), len(kept), positions.shape[1])
-    acceptance = positions.new_zeros(len(positions))
-    name, step = type(sampler).__name__, 0
+    total_acceptance = positions.new_zeros(len(positions))
+    name = type(sampler).__name__
     advice = f"Lower step_size={sampler.step_size:g}, or rescale the parameters"
     steps = islice(sampler.chain(posterior, positions, generator), kept[-1])
+    bar = bars.progress(progress, iterable=steps, desc=name, total=kept[-1], unit=" steps")
+    step = 0
     try:
-        with bars.progress(
-            progress, iterable=steps, desc=name, total=kept[-1], unit=" steps"
-        ) as bar:
-            for step, (positions, probabilities) in enumerate(bar, 1):
-                acceptance += probabilities.nan_to_num()
+        with bar:
+            for step, (positions, acceptance) in enumerate(bar, 1):
+                total_acceptance += acceptance.nan_to_num()
                 if step in kept:
                     draws[:, kept.index(step)] = positions
                 if step % CHECK_EVERY == 0 and not positions.isfinite().all():
                     break
-        rise = posterior.energy_and_gradient(positions)[0] - first_energy
+        last_energy, _ = posterior.energy_and_gradient(positions)
     except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
         # A factorisation refuses the values that a diverging chain reaches.
         raise RuntimeError(
             f"{name} diverged, or left the model's domain, after step {step}. {advice}"
         ) from error
-    # An infinite f at a finite θ is outside the support, which the diagnosis reports.
-    sound = (
-        (rise < RUNAWAY * positions.shape[1]) | (rise.isposinf() & (positions.abs().amax(1) < FAR))
-    ) & positions.isfinite().all(1)
-    if (chain := _first(~sound)) is not None:
-        raise RuntimeError(f"{name}'s chain {chain} diverged by step {step}. {advice}")
-    if (chain := _first(acceptance < STUCK * step)) is not None:
+
+    diverged = _first(~_is_sound(positions, rise=last_energy - first_energy))
+    if diverged is not None:
+        raise RuntimeError(f"{name}'s chain {diverged} diverged by step {step}. {advice}")
+    stuck = _first(total_acceptance < STUCK * step)
+    if stuck is not None:
         warnings.warn(
-            f"{name}'s chain {chain} accepted under {STUCK:.0%} of its steps. {advice}",
+            f"{name}'s chain {stuck} accepted under {STUCK:.0%} of its steps. {advice}",
             stacklevel=3,
         )
     return draws
 
 
-def _flattened(initial: Any, chains: int | None) -> tuple[Tensor, Callable[[Tensor], Any]]:
-    """The starts as `[chains, p]`, and the way back from `[..., p]` to the user's form."""
-    listed = isinstance(initial, (list, tuple)) and not all(
-        isinstance(start, (int, float)) for start in initial
-    )
-    starts = list(initial) if listed else [initial]
-    chains = count("chains", (len(starts) if listed else CHAINS) if chains is None else chains)
-    if listed and chains != len(starts):
-        raise ValueError(f"initial lists {len(starts)} starts, but chains={chains}")
-    named = isinstance(starts[0], Mapping)
-    parts = [
-        {
-            name: as_tensor(value, "initial")
-            for name, value in (start if isinstance(start, Mapping) else {None: start}).items()
-        }
-        for start in starts
-    ]
-    shapes = {name: value.shape for name, value in parts[0].items()}
-    if any({name: value.shape for name, value in part.items()} != shapes for part in parts):
-        raise ValueError("the starts in initial differ in their names or shapes")
-    sizes = [math.prod(shape) for shape in shapes.values()]
-    if not sum(sizes):
-        raise ValueError("initial has no parameters")
-    # Python's own numbers arrive as float64, and must not decide for the tensors beside them.
-    given = starts[0].values() if named else starts[:1]
-    dtypes = [as_tensor(value, "initial").dtype for value in given if hasattr(value, "dtype")]
-    floats = [dtype for dtype in dtypes if dtype.is_floating_point] or [torch.get_default_dtype()]
-    dtype = reduce(torch.promote_types, floats, torch.float32)
-    device = max((value.device for value in parts[0].values()), key=lambda d: d.type != "cpu")
-    rows = [
-        torch.cat([part[name].to(device, dtype).flatten() for name in shapes]) for part in parts
-    ]
-
-    def shaped(flat: Tensor) -> Any:
-        if not named:
-            return flat.reshape((*flat.shape[:-1], *shapes[None]))
-        pieces = zip(shapes.items(), flat.split(sizes, dim=-1), strict=True)
-        return {name: piece.reshape((*flat.shape[:-1], *shape)) for (name, shape), piece in pieces}
-
-    return torch.stack(rows).expand(chains, -1).clone(), shaped
-
-
-def _columns(data: Any, like: Tensor) -> tuple[Tensor, ...]:
-    """Copies on the chains' device. Whole numbers stay whole, since they may be indices."""
-    several = isinstance(data, tuple)
-    named = {f"data[{i}]": values for i, values in enumerate(data)} if several else {"data": data}
-    warn_if_misaligned(**named)
-    columns = []
-    for name, values in named.items():
-        column = as_tensor(values, name)
-        if column.ndim == 0 or len(column) == 0:
-            raise ValueError(f"{name} has no rows")
-        dtype = like.dtype if column.is_floating_point() else column.dtype
-        columns.append(
-            column.to(like.device).to(dtype, copy=True)
-            if like.is_cpu
-            else column.to(like.device, dtype, copy=True)
+def _starting_energy(posterior: Posterior, positions: Tensor) -> Tensor:
+    energy, gradient = posterior.energy_and_gradient(positions)
+    chain = _first(~(energy + gradient.sum(1)).isfinite())
+    if chain is not None:
+        raise ValueError(
+            f"the log-posterior or its gradient is NaN or infinite where chain {chain} starts, "
+            "which may be outside the support. Choose another initial"
         )
-        require_finite(columns[-1], name, dtype)
-    if len({len(column) for column in columns}) != 1:
-        raise ValueError(f"the arrays in data differ in length: {[len(c) for c in columns]}")
-    return tuple(columns)
+    return energy
+
+
+def _is_sound(positions: Tensor, rise: Tensor) -> Tensor:
+    """For each chain, whose f has had this `rise`."""
+    has_stayed = rise < RUNAWAY * positions.shape[1]
+    # An infinite f at an ordinary θ is outside the support, which the diagnosis reports.
+    is_outside = rise.isposinf() & (positions.abs().amax(1) < FAR)
+    return (has_stayed | is_outside) & positions.isfinite().all(1)
 
 
 def _number(name: str, value: Tensor | float, like: Tensor) -> Tensor:

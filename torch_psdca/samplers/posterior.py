@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sizes import at_once
 from torch_psdca.samplers.finite_sum import Step
-
-EVALUATED_AT_ONCE = 2**19  # Chains times rows. Fewer take less memory, in more operations.
 
 
 def eager(function: Callable[..., Any], *tensors: Tensor, **constants: Any) -> Any:
@@ -20,7 +19,10 @@ def eager(function: Callable[..., Any], *tensors: Tensor, **constants: Any) -> A
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """f = −log prior(θ) − Σ_i log likelihood(θ, row i). Both functions take one flat θ, `[p]`."""
+    """f = −log prior(θ) − Σ_i log likelihood(θ, row i). Both functions take one flat θ, `[p]`.
+
+    `run` calls the functions of tensors that a step needs, and may record or compile them.
+    """
 
     log_likelihood: Callable[..., Tensor]
     log_prior: Callable[[Tensor], Tensor]
@@ -32,16 +34,18 @@ class Posterior:
         return len(self.data[0])
 
     def energy_and_gradient(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        length = max(1, EVALUATED_AT_ONCE // len(positions))
-        terms = (
-            self.run(self._terms, positions, *part, shared=True, weight=1.0, prior=i == 0)
-            for i, part in enumerate(zip(*(c.split(length) for c in self.data), strict=True))
-        )
-        energy, gradient = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), terms)
+        length = at_once(len(positions))
+        parts = zip(*(column.split(length) for column in self.data), strict=True)
+        energy, gradient = self.run(self._terms, positions, *next(parts), with_prior=True)
+        for part in parts:
+            more_energy, more_gradient = self.run(self._terms, positions, *part, with_prior=False)
+            energy = energy + more_energy
+            gradient = gradient + more_gradient
         return energy, gradient
 
     def fused(self, step: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if len(tensors[0]) * self.size > EVALUATED_AT_ONCE:  # Its graph would repeat every part.
+        chains = len(tensors[0])
+        if self.size > at_once(chains):  # Its graph would repeat every part.
             return step(*tensors, target=self)
         results: tuple[Tensor, ...] = self.run(step, *tensors, target=self._eager)
         return results
@@ -68,32 +72,48 @@ class Posterior:
         return replace(self, run=eager)
 
     def _terms(
-        self, positions: Tensor, *batch: Tensor, shared: bool, weight: float, prior: bool
+        self,
+        positions: Tensor,
+        *batch: Tensor,
+        with_prior: bool,
+        is_shared: bool = True,
+        weight: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
-        rows, chains = (None, *[0] * len(batch)), (0, *[None] * len(batch))
-        if shared:  # With the rows outermost, their product with θ needs no transposed copy.
-            each = torch.vmap(torch.vmap(self.log_likelihood, chains), rows)
+        """f and ∇f from a batch with this `weight`. The chains share it, or each has its own."""
+        over_rows = (None, *[0] * len(batch))
+        over_chains = (0, *[None] * len(batch))
+        if is_shared:  # With the rows outermost, their product with θ needs no transposed copy.
+            likelihoods = torch.vmap(torch.vmap(self.log_likelihood, over_chains), over_rows)
         else:
-            each = torch.vmap(torch.vmap(self.log_likelihood, rows))
+            likelihoods = torch.vmap(torch.vmap(self.log_likelihood, over_rows))
+        row_axis = 0 if is_shared else 1
 
         def log_density(leaf: Tensor) -> Tensor:
-            value: Tensor = weight * each(leaf, *batch).sum(0 if shared else 1)
-            return value + torch.vmap(self.log_prior)(leaf) if prior else value
+            value: Tensor = weight * likelihoods(leaf, *batch).sum(row_axis)
+            return value + torch.vmap(self.log_prior)(leaf) if with_prior else value
 
         return _descend(log_density, positions)
 
     def _batch_gradient(self, positions: Tensor, rows: Tensor, *data: Tensor) -> Tensor:
-        batch, weight = _take(data, rows), self.size / rows.shape[-1]
-        return self._terms(positions, *batch, shared=rows.ndim == 1, weight=weight, prior=True)[1]
+        _, gradient = self._terms(
+            positions,
+            *_take(data, rows),
+            with_prior=True,
+            is_shared=rows.ndim == 1,
+            weight=self.size / rows.shape[-1],
+        )
+        return gradient
 
     def _prior_gradient(self, positions: Tensor) -> Tensor:
         return _descend(torch.vmap(self.log_prior), positions)[1]
 
     def _row_gradients(self, positions: Tensor, rows: Tensor, *data: Tensor) -> Tensor:
-        axes = (0, *[None if rows.ndim == 1 else 0] * len(data))
-        each, batch = torch.vmap(torch.vmap(self.log_likelihood), axes), _take(data, rows)
+        """Each row gets a copy of θ, so that one backward pass keeps their gradients apart."""
+        chain_axis = None if rows.ndim == 1 else 0
+        likelihoods = torch.vmap(torch.vmap(self.log_likelihood), (0, *[chain_axis] * len(data)))
+        batch = _take(data, rows)
         copies = positions[:, None].expand(-1, rows.shape[-1], -1)
-        return _descend(lambda leaf: each(leaf, *batch), copies)[1]
+        return _descend(lambda leaf: likelihoods(leaf, *batch), copies)[1]
 
 
 def _take(data: tuple[Tensor, ...], rows: Tensor) -> list[Tensor]:

@@ -76,13 +76,13 @@ class SVRGLD(_OnMinibatches):
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator
     ) -> Estimator:
         size = min(self.anchor_size or target.size, target.size)
-        exact = size == target.size
-        anchors = repeat(None) if exact else self._batches(target, size, positions, generator)
+        is_exact = size == target.size
+        anchors = repeat(None) if is_exact else self._batches(target, size, positions, generator)
         return Anchored(
             target,
             self._batches(target, self.batch_size, positions, generator),
-            Minibatch(target, anchors),
-            self.anchor_every or math.ceil(size / self.batch_size),
+            at_anchor=Minibatch(target, anchors),
+            every=self.anchor_every or math.ceil(size / self.batch_size),
         )
 
 

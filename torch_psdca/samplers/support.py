@@ -41,7 +41,8 @@ def supported(log_density: Callable[..., Tensor], strict: bool = True) -> Callab
             value = log_density(*arguments)
         if not (strict and checks.masks):
             return value
-        return value + torch.stack(checks.masks).all().to(value.dtype).log()
+        is_supported = torch.stack(checks.masks).all()
+        return value + torch.where(is_supported, 0, -torch.inf).to(value.dtype)
 
     return checked
 
@@ -50,7 +51,7 @@ def supported(log_density: Callable[..., Tensor], strict: bool = True) -> Callab
 def validation_kept() -> Iterator[None]:
     """With the checks on, and afterwards as they were. `torch.compile` turns them off for good."""
     with _RECORDING:
-        with _Checks() as checks:
+        with _Checks() as checks:  # PyTorch has no public way to read the setting.
             Exponential(torch.ones((), device="cpu"))
         validating = bool(checks.masks)
         Distribution.set_default_validate_args(True)
