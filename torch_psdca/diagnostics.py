@@ -23,9 +23,8 @@ def singular_values(model: MeanFieldNet) -> Tensor:
     """
     kind_of(model.neuron).built_in("singular_values")
     with plain_mode(model):
-        layer = _root_weights(model)[:, None] * built_in_layers(model)[0][:, :-1].to(
-            model.particles
-        )
+        heads, _ = built_in_layers(model)
+        layer = _root_weights(model)[:, None] * heads[:, :-1].to(model.particles)
         values: Tensor = torch.linalg.svdvals(layer)
         return values
 
@@ -40,7 +39,8 @@ def kernel_alignment(model: MeanFieldNet, x: Any, y: Any) -> float:
         targets = as_tensor(y, "y")
         targets = checked_labels(targets, len(inputs), model.particles.dtype)
         warn_if_misaligned(x=x, y=y)
-        if (standard := Standard.of(model)) is not None:
+        standard = Standard.of(model)
+        if standard is not None:
             inputs = standard.maps.inputs(inputs)
         if targets.shape[1] == 1 and ((targets == 0) | (targets == 1)).all():
             targets = 2 * targets - 1
@@ -50,8 +50,10 @@ def kernel_alignment(model: MeanFieldNet, x: Any, y: Any) -> float:
         factor = _kernel_factor(model, inputs.to(model.particles))
         # FᵀF is K. FFᵀ has the same norm, and may be smaller.
         wide = factor if len(factor) < len(inputs) else factor.T
-        norms = (wide @ wide.T).norm().cpu().double() * (targets.T @ targets).norm().cpu().double()
-        return float((factor @ targets).cpu().double().square().sum() / norms) if norms else 0.0
+        kernel_norm = float((wide @ wide.T).norm())
+        target_norm = float((targets.T @ targets).norm())
+        product = float((factor @ targets).cpu().double().square().sum())
+        return product / (kernel_norm * target_norm) if kernel_norm else 0.0
 
 
 def _root_weights(model: MeanFieldNet) -> Tensor:
