@@ -130,7 +130,7 @@ def test_a_model_without_its_checkpoint_is_not_overwritten(resume, capsys):
     assert Path("model.pt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", digits.FILES[:2])
+@pytest.mark.parametrize("name", ["train-images-idx3-ubyte", "train-labels-idx1-ubyte"])
 @pytest.mark.parametrize("length", [0, 6, 300])
 def test_a_file_that_is_cut_short_is_named(name, length, tmp_path):
     write_digits(tmp_path)

@@ -1,7 +1,6 @@
 """A TensorBoard writer that adds the measures of feature learning to what `fit` logs."""
 
 from pathlib import Path
-from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -9,8 +8,8 @@ from torch_psdca.diagnostics import kernel_alignment, singular_values
 from torch_psdca.mnist.digits import Split
 from torch_psdca.network.model import MeanFieldNet
 
-RANKS = (1, 2, 3, 4, 5, 10, 100)
-CHART, CHARTED = "gap_and_floor", ("duality_gap", "gap_floor")
+RANKS = (1, 2, 3, 4, 5, 10, 100)  # Those of the singular values that are logged.
+CHART = "gap_and_floor"
 
 
 class FeatureLog(SummaryWriter):
@@ -18,17 +17,23 @@ class FeatureLog(SummaryWriter):
 
     def __init__(self, folder: Path, model: MeanFieldNet, splits: dict[str, Split]) -> None:
         super().__init__(str(folder))
-        self._model, self._splits, self._last_epoch = model, splits, 0
+        self._model = model
+        self._splits = splits
+        self._last_epoch = 0
         # TensorBoard gives each folder one colour, so the floor is drawn from a second one.
         self._floor = SummaryWriter(str(folder / "floor"))
+        layout = {"Convergence": {"duality gap and its floor": ["Multiline", [CHART]]}}
+        self.add_custom_scalars(layout)
 
-    def add_scalar(self, tag: str, *args: Any, **kwargs: Any) -> None:
-        super().add_scalar(tag, *args, **kwargs)
-        if tag in CHARTED:
-            write = self._floor.add_scalar if tag == "gap_floor" else super().add_scalar
-            write(CHART, *args, **kwargs)
-        if tag == "duality_gap" and args[1].bit_count() == 1:
-            self.add_features(args[1])
+    def add_scalar(self, tag: str, value: float, epoch: int) -> None:  # type: ignore[override]
+        super().add_scalar(tag, value, epoch)
+        if tag == "gap_floor":
+            self._floor.add_scalar(CHART, value, epoch)
+        if tag == "duality_gap":
+            super().add_scalar(CHART, value, epoch)
+            is_power_of_two = epoch.bit_count() == 1
+            if is_power_of_two:
+                self.add_features(epoch)
 
     def flush(self) -> None:
         super().flush()

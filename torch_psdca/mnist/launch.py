@@ -45,7 +45,8 @@ def joined(device: str) -> Iterator[Place]:
         yield Place(device)
         return
     if device != "cpu":
-        if local_ranks() > (gpus := torch.cuda.device_count() if device == "cuda" else 1):
+        gpus = torch.cuda.device_count() if device == "cuda" else 1
+        if local_ranks() > gpus:
             raise ValueError(
                 f"{local_ranks()} processes need a GPU each, but --device {device} gives {gpus}. "
                 "Start fewer, or pass --device cpu"
@@ -54,6 +55,6 @@ def joined(device: str) -> Iterator[Place]:
         torch.cuda.set_device(device)
     dist.init_process_group("gloo" if device == "cpu" else "nccl")
     try:
-        yield Place(device, dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+        yield Place(device, dist.group.WORLD, rank=dist.get_rank(), ranks=dist.get_world_size())
     finally:
         dist.destroy_process_group()
