@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.standardisation import exact_dtype
 from torch_psdca.tables.tensors import as_tensor, require_finite
 
-BLOCK = 8192  # Rows that are standardised at once. Fewer take less memory, in more operations.
+BLOCK = 8192  # So many rows are standardised at once. Fewer take less memory, in more operations.
 
 
 def checked_labels(y: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
@@ -27,17 +27,17 @@ def checked_labels(y: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
     return labels
 
 
-def checked_inputs(x: Blocks, model: MeanFieldNet | None, streamed: bool = False) -> Blocks:
-    """CPU copies, `[rows, d]`. With no model, x keeps its form. `streamed` rows are not kept."""
+def checked_inputs(x: Blocks, model: MeanFieldNet | None, is_streamed: bool = False) -> Blocks:
+    """CPU copies, `[rows, d]`. With no model, x keeps its form. Streamed rows are not kept."""
     starts = [place.start for place in x.places()]
     parts = map(partial(_checked, model), x, starts)
-    if streamed:
-        return Blocks(x.lengths, partial(_reread, x, model, starts, list(map(_checksum, parts))))
+    if is_streamed:
+        checksums = [_checksum(part) for part in parts]
+        return Blocks(x.lengths, partial(_reread, x, model, starts, checksums))
     held = list(parts)
     if any(isinstance(part, dict) or part.shape[1:] != held[0].shape[1:] for part in held):
         return Blocks.held(held, x.lengths)  # Each batch is padded to a length of its own.
-    whole = held[0] if len(held) == 1 else torch.cat(held)
-    return Blocks.held(whole.split(BLOCK))
+    return Blocks.held(Blocks.held(held).whole().split(BLOCK))
 
 
 def _checked(model: MeanFieldNet | None, x: Any, first: int) -> Any:
@@ -52,23 +52,19 @@ def _checked(model: MeanFieldNet | None, x: Any, first: int) -> Any:
             f"but the model has in_features={model.in_features}. If layers come before the model, "
             "pass them as backbone. The rows must not differ in width"
         )
-    kept = exact_dtype(x.dtype, model.particles.dtype)  # It may be made double, or take an offset.
-    inputs = (
-        x.to("cpu").to(kept, copy=True, memory_format=torch.contiguous_format).reshape(len(x), -1)
-    )
-    missing = columns_of(model).kinds is not None
-    require_finite(
-        inputs.nan_to_num(0, math.inf, math.inf) if missing else inputs,
-        "x",
-        model.particles.dtype,
-        first,
-    )
+    # The model may be made double later, or take off an offset, so no digit is dropped yet.
+    dtype = exact_dtype(x.dtype, model.particles.dtype)
+    copy = x.to("cpu").to(dtype, copy=True, memory_format=torch.contiguous_format)
+    inputs = copy.reshape(len(x), -1)
+    may_be_missing = columns_of(model).kinds is not None
+    present = inputs.nan_to_num(0, math.inf, math.inf) if may_be_missing else inputs
+    require_finite(present, "x", model.particles.dtype, first)
     return inputs
 
 
-def _checksum(part: Any) -> int:
-    tensors = part.values() if isinstance(part, dict) else [part]
-    return sum(zlib.crc32(t.contiguous().flatten().view(torch.uint8).numpy().data) for t in tensors)
+def _checksum(block: Any) -> int:
+    as_bytes = (values.contiguous().flatten().view(torch.uint8) for values in tensors_of(block))
+    return sum(zlib.crc32(values.numpy().data) for values in as_bytes)
 
 
 def _reread(
@@ -93,7 +89,8 @@ def sample_weights(values: Any, rows: int) -> Tensor:
             f"sample_weight has shape {list(weights.shape)}, but the data has {rows} rows"
         )
     require_finite(weights, "sample_weight", torch.float64)
-    if len(negative := (weights < 0).nonzero()):
+    negative = (weights < 0).nonzero()
+    if len(negative):
         raise ValueError(f"sample_weight is negative in row {int(negative[0, 0])} (counted from 0)")
     if not weights.any():
         raise ValueError("sample_weight is zero in every row")

@@ -44,12 +44,22 @@ class Blocks:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def tensors_of(block: Any) -> list[Tensor]:
+    return list(block.values()) if isinstance(block, dict) else [block]
+
+
+def rows_of(block: Any, rows: Tensor | slice) -> Any:
+    if isinstance(block, dict):
+        return {name: values[rows] for name, values in block.items()}
+    return block[rows]
+
+
+# These two are not closures, so that blocks can be pickled with their optimizer.
+
+
 def _mapped(function: Callable[[Any], Any], read: Callable[[int], Any], index: int) -> Any:
     return function(read(index))
 
 
 def _masked(masks: Sequence[Tensor], read: Callable[[int], Any], index: int) -> Any:
-    rows, mask = read(index), masks[index]
-    return (
-        {name: part[mask] for name, part in rows.items()} if isinstance(rows, dict) else rows[mask]
-    )
+    return rows_of(read(index), masks[index])

@@ -1,7 +1,8 @@
 """The centre and spread of columns, in a way that outliers and constants do not upset.
 
-An outlier lies beyond a gap that is many times the range of the rest. That is judged among the
-distinct values, so a code such as −9999 is one outlier, however many rows hold it.
+In a column of ages, −9999 is an outlier and 104 is not. An outlier lies beyond a gap that is many
+times the range of the rest. That is judged among the distinct values, so a code such as −9999 is
+one outlier, however many rows hold it.
 """
 
 from typing import NamedTuple
@@ -9,9 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sizes import at_once
+
+# An outlier lies beyond a gap of so many ranges. Drawing in a target biases the mean, so its
+# fence is wider.
+INPUT_FENCE = 4.0
+TARGET_FENCE = 20.0
 TAIL = 0.1  # The share of the distinct values at each end that may be outliers.
-RARE = 0.02  # A column that differs from its usual value in fewer rows is scaled as if in so many.
-NUMBERS_AT_ONCE = 2**19  # Fewer take less memory, in more operations.
+RARE = (
+    0.02  # A column that leaves its usual value in a smaller share of rows is scaled as for this.
+)
 
 
 class Spread(NamedTuple):
@@ -23,34 +31,55 @@ class Spread(NamedTuple):
     has_outliers: Tensor
 
 
-def measure(values: Tensor, weights: Tensor, fence: float) -> Spread:
-    """Without NaN, and beyond no gap of `fence` ranges. `weights`, `[n, 1]`, are positive."""
-    parts = values.split(max(1, NUMBERS_AT_ONCE // len(values)), dim=1)
-    measured = zip(*(_measure(part, weights, fence) for part in parts), strict=True)
-    return Spread(*map(torch.cat, measured))
+def of_inputs(values: Tensor, weights: Tensor) -> Spread:
+    """Without NaN and outliers. `weights`, `[n, 1]`, are positive."""
+    return _in_parts(values, weights, INPUT_FENCE)
+
+
+def of_targets(values: Tensor, weights: Tensor) -> Spread:
+    return _in_parts(values, weights, TARGET_FENCE)
+
+
+def _in_parts(values: Tensor, weights: Tensor, fence: float) -> Spread:
+    parts = [_measure(part, weights, fence) for part in values.split(at_once(len(values)), dim=1)]
+    return Spread(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _measure(values: Tensor, weights: Tensor, fence: float) -> Spread:
-    rounding, present = 4 * torch.finfo(values.dtype).eps, ~values.isnan()
     median = values.nanmedian(0).values.nan_to_num().double()
     offsets = (values - median).nan_to_num()
-    offsets = offsets * (offsets.abs() > rounding * median.abs())
+    rounding = 4 * torch.finfo(values.dtype).eps * median.abs()
+    offsets = offsets.where(offsets.abs() > rounding, 0)
+
     ordered = offsets.sort(0).values
-    kept = (offsets <= _highest(ordered, fence)) & (-offsets <= _highest(-ordered.flip(0), fence))
-    shares = weights * (kept & present)
+    highest = _highest(ordered, fence)
+    lowest = -_highest(-ordered.flip(0), fence)
+    is_ordinary = (offsets >= lowest) & (offsets <= highest)
+    counts = is_ordinary & ~values.isnan()
+
+    shares = weights.where(counts, 0)
     shares = shares / shares.sum(0).clamp(min=1e-300)
     mean = (shares * offsets).sum(0)
-    deviations = (offsets - mean) * (kept & present)
+    deviations = (offsets - mean).where(counts, 0)
     variance = (shares * deviations.square()).sum(0)
-    variance = variance / (shares * (offsets != 0)).sum(0).div(RARE).clamp(1e-12, 1)
-    return Spread(median + mean, variance.sqrt(), deviations.abs().amax(0), ~kept.all(0))
+    unusual_share = shares.where(offsets != 0, 0).sum(0)
+    variance = variance / (unusual_share / RARE).clamp(1e-12, 1)
+    return Spread(
+        centre=median + mean,
+        spread=variance.sqrt(),
+        farthest=deviations.abs().amax(0),
+        has_outliers=~is_ordinary.all(0),
+    )
 
 
 def _highest(ordered: Tensor, fence: float) -> Tensor:
-    """The highest value of each sorted column that is no outlier."""
-    gaps = ordered.diff(dim=0, append=ordered[-1:])
-    ranks = (gaps > 0).cumsum(0) - (gaps > 0).long()
+    """The highest value of each sorted column that is no outlier, or infinity if none is one."""
+    gaps_above = ordered.diff(dim=0, append=ordered[-1:])
+    rises = (gaps_above > 0).long()
+    ranks = rises.cumsum(0) - rises  # Among the distinct values.
     tail = TAIL * ranks[-1]
+    # A value's range reaches down to the start of the lower tail, which may hold outliers too.
     ranges = ordered - ordered.where(ranks >= tail.floor(), torch.inf).amin(0)
-    cuts = (ranks >= ranks[-1] - tail.ceil()) & (ranges > 0) & (gaps > fence * ranges)
-    return ordered.where(cuts, torch.inf).amin(0)
+    may_be_last = ranks >= ranks[-1] - tail.ceil()
+    is_last = may_be_last & (ranges > 0) & (gaps_above > fence * ranges)
+    return ordered.where(is_last, torch.inf).amin(0)

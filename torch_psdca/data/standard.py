@@ -43,12 +43,16 @@ class Standard(NamedTuple):
 
     @staticmethod
     def restored(stored: dict[str, Any]) -> "Standard":
-        maps = Standardisation.of({k: v.cpu() for k, v in stored.items() if isinstance(v, Tensor)})
-        if "as_written" not in stored:  # Format 3 drew outliers in to 30 spreads, and to R.
-            limit = 30 * REACH / math.sqrt(max(1, int(maps.input_factor.count_nonzero())))
-            maps.input_bound.copy_(limit / maps.input_factor)
-            maps.target_bound.fill_(stored["scale"])
-        return Standard(maps, float(stored["scale"]), stored.get("as_written", False))
+        buffers = {name: value.cpu() for name, value in stored.items() if isinstance(value, Tensor)}
+        maps = Standardisation.of(buffers)
+        scale = float(stored["scale"])
+        if "as_written" in stored:
+            return Standard(maps, scale, stored["as_written"])
+        # Format 3 drew outliers in to 30 spreads, and those among the targets to R.
+        varying = max(1, int(maps.input_factor.count_nonzero()))
+        maps.input_bound.copy_(30 * REACH / math.sqrt(varying) / maps.input_factor)
+        maps.target_bound.fill_(scale)
+        return Standard(maps, scale, as_written=False)
 
     def changed(self, **buffers: Tensor | float) -> "Standard":
         maps = copy.deepcopy(self.maps)
@@ -58,8 +62,10 @@ class Standard(NamedTuple):
 
     def stretched(self, factors: Tensor | float) -> "Standard":
         """With the prior of each input's weight so many times wider."""
-        factor, spread = self.maps.input_factor, self.maps.input_spread
-        return self.changed(input_factor=factor * factors, input_spread=spread * factors)
+        return self.changed(
+            input_factor=self.maps.input_factor * factors,
+            input_spread=self.maps.input_spread * factors,
+        )
 
     def sharing(self, inputs: Tensor) -> "Standard":
         """With one spread for all these inputs. A rare one would be blown up by its own."""
@@ -79,36 +85,46 @@ class Standard(NamedTuple):
         return replace(rows, inputs=inputs, loss=self.loss(rows.loss, training))
 
     def loss(self, loss: RowLoss, training: bool = True) -> RowLoss:
-        maps, spread = self.maps, self.maps.output_spread.double()
-        if loss.base.on_residuals or not (self.as_written or (spread == 1).all()):
-            own, bound = self.targets(loss.targets), maps.target_bound.double()
-            loss = replace(loss, targets=own.clamp(-bound, bound) if training else own)
+        """Of standardised predictions."""
+        maps = self.maps
+        spread = maps.output_spread.double()
+        is_format_3_with_real_targets = not self.as_written and (spread != 1).any()
+        if loss.base.on_residuals or is_format_3_with_real_targets:
+            targets = self.targets(loss.targets)
+            if training:
+                bound = maps.target_bound.double()
+                targets = targets.clamp(-bound, bound)
+            loss = replace(loss, targets=targets)
         elif not loss.base.on_labels:
-            units = maps.output_centre.double(), spread.where(spread > 0, 1)
-            loss = replace(loss, base=loss.base.in_units(*units))
+            base = loss.base.in_units(maps.output_centre.double(), spread.where(spread > 0, 1))
+            loss = replace(loss, base=base)
         weights = maps.output_weight.double()
         if (weights == 1).all():
             return loss
-        return loss.times(weights[:1] if (weights == weights[0]).all() else weights)
+        are_alike = (weights == weights[0]).all()
+        return loss.times(weights[:1] if are_alike else weights)
 
-    def targets(self, real: Tensor) -> Tensor:
-        spread = self.maps.output_spread
-        return (real - self.maps.output_centre) / spread.where(spread > 0, 1)
+    def targets(self, raw: Tensor) -> Tensor:
+        return self.maps.targets(raw)
 
     def warn_of_losses(self, loss: RowLoss) -> None:
         """Say what the standardised problem cannot keep of these targets."""
-        centre, size = self.maps.output_centre, self.maps.output_spread
         if not loss.real:
             return
-        if ((size > 0) & (size < 10 * torch.finfo(size.dtype).eps * centre.abs())).any():
+        offset = self.maps.output_centre.abs()
+        spread = self.maps.output_spread
+        if ((spread > 0) & (spread < 10 * torch.finfo(spread.dtype).eps * offset)).any():
             warnings.warn(
-                f"the targets vary too little around {float(centre.abs().max()):.4g} for outputs "
-                f"in {size.dtype}. Give MeanFieldNet dtype=torch.float64, or subtract the offset",
+                f"the targets vary too little around {float(offset.max()):.4g} for outputs in "
+                f"{spread.dtype}. Give MeanFieldNet dtype=torch.float64, or subtract the offset",
                 stacklevel=2,
             )
+        # A robust loss pulls no harder on an outlier than on the bound, and then loses nothing.
         zeros = torch.zeros_like(loss.targets)
-        before, after = (self.loss(loss, training).derivative(zeros) for training in (True, False))
-        if len(changed := (~torch.isclose(before, after)).nonzero()):
+        drawn_in = self.loss(loss, training=True).derivative(zeros)
+        as_given = self.loss(loss, training=False).derivative(zeros)
+        changed = (~torch.isclose(drawn_in, as_given)).nonzero()
+        if len(changed):
             row, output = changed[0].tolist()
             warnings.warn(
                 f"the target of row {row} (counted from 0) is an outlier far beyond the rest, so "

@@ -13,7 +13,6 @@ from torch_psdca.network.standardisation import Standardisation, two_parts
 from torch_psdca.tables.columns import MOST_LEVELS, ColumnKind
 from torch_psdca.tables.encoding import Encoding
 
-INPUT_FENCE, TARGET_FENCE = 4.0, 20.0  # Ranges. Drawing in a target moves the mean, so it is rarer.
 ROOM = 1.5  # Times the farthest value that is no outlier. Outliers are drawn in to there.
 WIDE = 64  # Numbers in a row. From there they may be pixels or an embedding, and get no ramps.
 FEWEST_RAMPS, MOST_RAMPS = 4, 48  # For a number: √rows of them. More see finer thresholds.
@@ -32,7 +31,7 @@ def measured(
     maps = Standardisation(inputs.shape[1], outputs, torch.empty(0, dtype=dtype, device="cpu"))
     maps.encoding, bound = encoding, torch.tensor(math.inf, device="cpu")
     if encoding is None:
-        centre, size, farthest, outliers = spread.measure(inputs, shares, INPUT_FENCE)
+        centre, size, farthest, outliers = spread.of_inputs(inputs, shares)
         unit, bound, count = size, (ROOM * farthest).where(outliers, bound), size.count_nonzero()
     else:
         centre, groups = (shares * inputs).mean(0), encoding.groups()
@@ -49,7 +48,7 @@ def measured(
         deviation=1,
     )
     if rows.loss.real:
-        centre, size, farthest, outliers = spread.measure(rows.loss.targets, shares, TARGET_FENCE)
+        centre, size, farthest, outliers = spread.of_targets(rows.loss.targets, shares)
         bound = (ROOM * farthest / size).where(outliers, math.inf)
         standard = standard.changed(output_centre=centre, output_spread=size, target_bound=bound)
         if rows.loss.base.users:  # It may weigh the targets unevenly.
@@ -86,7 +85,7 @@ def _encoding(cells: Tensor, shares: Tensor, kinds: tuple[str, ...]) -> Encoding
     values = cells[:, column].where(period == 0, cells[:, column] % period.clamp(min=1))
     centre = size = cells.new_empty(0)
     if numbers:
-        centre, size, *_ = spread.measure(values, shares, INPUT_FENCE)
+        centre, size, *_ = spread.of_inputs(values, shares)
     factor = size.reciprocal().where(size > 0, 0)
 
     ramps, edges = [], []
