@@ -1,19 +1,22 @@
 """Computes a head's inputs, and leaves no trace on the layers that give them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torch_psdca.data.blocks import Blocks
-from torch_psdca.data.loaders import TARGETS, generators_restored
+from torch_psdca.data.blocks import Blocks, rows_of
+from torch_psdca.data.generators import generators_restored
+from torch_psdca.data.loaders import BATCH, TARGETS
 from torch_psdca.data.training_set import digest
 from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.tables.tensors import require_finite
 
-BATCH = 256  # Rows. Fewer take less memory, in more calls.
-PROBED, ROUNDING = 16, 1e-3  # Rows whose outputs are watched, and the share that they may be off.
+PROBED = 16  # The outputs on so many rows are watched for a change.
+UNCHANGED = 1e-3  # They may differ by this share, since a GPU's kernels need not repeat their bits.
 
 
 class Fingerprint(NamedTuple):
@@ -25,40 +28,47 @@ class Fingerprint(NamedTuple):
     @staticmethod
     def of(backbone: nn.Module | None, x: Blocks, model: MeanFieldNet) -> "Fingerprint":
         if backbone is None:
-            return Fingerprint(None)
-        first = next(iter(x))
-        few = (
-            {k: v[:PROBED] for k, v in first.items()} if isinstance(first, dict) else first[:PROBED]
-        )
-        tensors = (t.detach() for t in chain(backbone.parameters(), backbone.buffers()))
+            return Fingerprint(digest=None)
+        tensors = chain(backbone.parameters(), backbone.buffers())
+        probed = Blocks.held([rows_of(next(iter(x)), slice(PROBED))])
         return Fingerprint(
-            digest(tensors), head_inputs(backbone, Blocks.held([few]), model).whole()
+            digest=digest(tensor.detach() for tensor in tensors),
+            outputs=head_inputs(backbone, probed, model).whole(),
         )
 
     def matches(self, other: "Fingerprint") -> bool:
+        if self.digest != other.digest:
+            return False
         if self.outputs is None or other.outputs is None:
-            return self.digest == other.digest
-        apart = (self.outputs - other.outputs).norm()
-        return self.digest == other.digest and bool(apart <= ROUNDING * self.outputs.norm())
+            return True
+        return bool((self.outputs - other.outputs).norm() <= UNCHANGED * self.outputs.norm())
 
 
 def head_inputs(backbone: nn.Module, x: Blocks, model: MeanFieldNet) -> Blocks:
     """`backbone(x)` in eval mode, `[n, d]`, on the CPU."""
     tensors = chain(backbone.parameters(), backbone.buffers(), [model.particles])
     like = next(tensor for tensor in tensors if tensor.is_floating_point())
-    modes, parts = {module: module.training for module in backbone.modules()}, []
-    try:
-        for module in modes:
-            module.training = False
-        with generators_restored(like.device):
-            for block in x:
-                for batch in [block] if isinstance(block, dict) else block.split(BATCH):
-                    parts.append(_checked(called(backbone, batch, like), model))
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    require_finite(inputs := torch.cat(parts), "the backbone's output", inputs.dtype)
+    parts = []
+    with _in_eval_mode(backbone), generators_restored(like.device):
+        for block in x:
+            batches = [block] if isinstance(block, dict) else block.split(BATCH)
+            parts += [_checked(called(backbone, batch, like), model) for batch in batches]
+    inputs = torch.cat(parts)
+    require_finite(inputs, "the backbone's output", inputs.dtype)
     return Blocks.held([inputs])
+
+
+@contextmanager
+def _in_eval_mode(backbone: nn.Module) -> Iterator[None]:
+    """Each layer gets its own mode back. `train` and `eval` would set all of them alike."""
+    modes = {layer: layer.training for layer in backbone.modules()}
+    try:
+        for layer in modes:
+            layer.training = False
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
 
 
 def called(backbone: nn.Module, x: Any, like: Tensor) -> Any:

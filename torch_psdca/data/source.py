@@ -54,12 +54,18 @@ class Source:
         if backbone is not None and model in backbone.modules():
             raise ValueError("backbone contains the MeanFieldNet. Pass only the layers before it")
         columns = columns if columns.kinds and backbone is None else Columns()
-        reader = loaders.Reader(columns, budget.plan, draws, backbone is not None, bool(summed))
+        reader = loaders.Reader(
+            columns=columns,
+            stream_length=budget.plan,
+            draw_seeds=draws,
+            takes_keywords=backbone is not None,
+            is_sharded=summed is not None,
+        )
         return _source(reader, data, model, loss, sample_weight, backbone, summed)
 
     def other(self, data: loaders.Data, weights: Any = None) -> "Source":
         """Held-out rows of the same kind."""
-        reader = loaders.Reader(self.columns, lambda rows: None, keywords=self.backbone is not None)
+        reader = loaders.Reader(columns=self.columns, takes_keywords=self.backbone is not None)
         other = _source(reader, data, self.model, self.loss, weights, self.backbone, None)
         require_same_columns(other.names, self.names, "the held-out y")
         return other
@@ -105,13 +111,13 @@ def _source(
     backbone: nn.Module | None,
     summed: Callable[[Tensor], Tensor] | None,
 ) -> Source:
-    x, y, batches, streamed, columns, names = reader.read(data)
+    rows = reader.read(data)
     if isinstance(data, (tuple, list)):
         warn_if_misaligned(
             x=data[0] if hasattr(data[0], "iloc") else data[1], sample_weight=weights
         )
-    labels = checked_labels(y, len(x), model.particles.dtype)
-    inputs = checked_inputs(x, None if backbone is not None else model, streamed)
-    draws = max(1, len(reader.draws))
+    labels = checked_labels(rows.y, len(rows.x), model.particles.dtype)
+    inputs = checked_inputs(rows.x, model if backbone is None else None, rows.is_streamed)
+    draws = max(1, len(reader.draw_seeds))
     given = training_set(inputs, labels, model, loss, weights, draws, summed)
-    return Source(model, given, loss, backbone, batches, columns, names)
+    return Source(model, given, loss, backbone, rows.batches, rows.columns, rows.target_names)
