@@ -20,7 +20,6 @@ INPUT_BYTES = 16  # For each of n × d: the private copy, and its rotation.
 DUAL_BYTES = 200  # For each of n × K: the float64 vectors of a Newton step.
 
 GRAM_ARRAYS, SOLVED_PARTICLE_ARRAYS = 6, 4  # With solved output weights, of M × M and of M × p.
-SAMPLED, SAMPLE_BYTES = 8000, 64  # Rows that settings are chosen on, at most, and bytes an input.
 
 CPU_LIMIT = 2**31  # By default. More keep larger problems at full speed.
 GPU_SHARE = 0.5  # Of its memory, by default. Solved output weights take that of any device's.
@@ -39,6 +38,8 @@ class Budget:
     particles: int
     limit: float | None = None
     table: bool = False
+
+    working_bytes_an_input = 64  # While a row is read, encoded and standardised.
 
     def estimate(self, rows: int) -> int:
         """The bytes that training takes at its peak, beyond the user's own data."""
@@ -70,7 +71,13 @@ class Budget:
         if self.limit is None or not self._solved or 3 * size * rows < self._free(rows):
             return None
         return max(
-            1, min(BLOCK, int(self._free(rows) / (SAMPLE_BYTES * self.model.particles.shape[1])))
+            1,
+            min(
+                BLOCK,
+                int(
+                    self._free(rows) / (self.working_bytes_an_input * self.model.particles.shape[1])
+                ),
+            ),
         )
 
     def room(self, rows: int, width: int) -> tuple[bool, int, int]:
@@ -81,10 +88,6 @@ class Budget:
             free = max(free, min(GPU_SHARE * capacity(device), MOST_KEPT))
         numbers = min(GPU_CHUNK if on_gpu else 2 * CPU_CHUNK, int(free / (3 * CHUNK_ARRAYS * size)))
         return 3 * size * rows * width < free, max(numbers, self.particles), int(free / (3 * size))
-
-    def sampled(self) -> int:
-        by_row = SAMPLE_BYTES * (self.model.particles.shape[1] + 128)
-        return SAMPLED if self.limit is None else min(max(int(self.limit / by_row), 500), SAMPLED)
 
     def require_room(self, rows: int) -> None:
         model, device = self.model, workplace(self.model).device

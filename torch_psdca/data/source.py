@@ -1,18 +1,20 @@
 """The user's rows, and the way from them to those that a solver sees."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import checked_inputs, checked_labels
 from torch_psdca.data.backbone import head_inputs
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.standard import Standard
-from torch_psdca.data.training_set import TrainingSet, training_set, warn_if_out_of_reach
-from torch_psdca.losses import LossChoice
+from torch_psdca.data.training_set import TrainingSet, training_set
+from torch_psdca.losses import LossChoice, RowLoss
 from torch_psdca.losses.vetting import vet
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.neurons import kind_of
@@ -96,7 +98,7 @@ class Source:
             standard.warn_of_losses(rows.loss)
             rows = standard.apply(rows)
         elif not solved:
-            warn_if_out_of_reach(rows.loss, scale)
+            _warn_if_out_of_reach(rows.loss, scale)
         if rows.loss.base.users:
             vet(rows.loss, self.model.out_features, None if solved else scale)
         return rows
@@ -121,3 +123,15 @@ def _source(
     draws = max(1, len(reader.draw_seeds))
     given = training_set(inputs, labels, model, loss, weights, draws, summed)
     return Source(model, given, loss, backbone, rows.batches, rows.columns, rows.target_names)
+
+
+def _warn_if_out_of_reach(loss: RowLoss, bound: float) -> None:
+    if not loss.real:
+        return
+    largest = float(loss.targets.abs().max())
+    if largest > bound * (1 + ROUNDING):
+        warnings.warn(
+            f"targets reach ±{largest:.4g}, but the model's outputs stay within ±scale = "
+            f'±{bound:g}. Give MeanFieldNet scale="auto", or a larger one',
+            stacklevel=2,
+        )

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
 from torch_psdca.data.backbone import called
+from torch_psdca.data.sample import with_copies_merged
 from torch_psdca.data.standard import Standard
 from torch_psdca.deployment.noise import NoiseShape
 from torch_psdca.network.model import MeanFieldNet, columns_of, standard_outputs
@@ -139,7 +140,7 @@ def predictive(
     model, kind = copy.deepcopy(run.whole_model()), Predictive if given.real else LabelPredictive
     result = kind(model, _copied(run.source.backbone), _fair_sample(model, lambdas))
     sample = run.sample(run.source.rows())
-    raw = sample.merged()
+    raw = with_copies_merged(sample)
     rows = raw if standard is None else standard.apply(raw, training=False)
     inputs = rows.inputs.whole().to(result.particles)
     outputs = standard_outputs(model, inputs).cpu().double()

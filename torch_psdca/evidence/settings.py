@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_psdca.core.rotation import leading_directions, rotated
 from torch_psdca.data.memory import workplace
+from torch_psdca.data.sample import with_copies_merged
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence import regularisation, relevance
@@ -184,7 +185,7 @@ class Selection:
         return evidence.gain(*inputs) < margin
 
     def _merged(self) -> "Selection":
-        rows = self.sample.merged()
+        rows = with_copies_merged(self.sample)
         total = round(self.total * len(rows) / len(self.sample))
         return self if rows is self.sample else replace(self, sample=rows, total=total)
 

@@ -147,7 +147,9 @@ def identity(run: Run) -> Stored:
     neuron, rows = kind_of(model.neuron), sum(run.ranks.row_holders(len(given)))
     # Solved output weights have no state that must follow a row, so they resume in any order.
     data = (
-        given.fingerprint(inputs=run.source.backbone is None) if neuron.has_output_weights else None
+        given.fingerprint(with_inputs=run.source.backbone is None)
+        if neuron.has_output_weights
+        else None
     )
     return {
         "rows": rows,

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_psdca.core import rotation
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data.memory import Budget, workplace
+from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.network.neurons import kind_of
@@ -62,17 +63,6 @@ def chunked(budget: Budget, whole: Autograd | ClosedForm) -> FeatureMap:
     return whole if chunk is None else Chunked(whole, chunk, budget.columns(rows))
 
 
-def sample(budget: Budget, ranks: Ranks, rows: TrainingSet) -> tuple[TrainingSet, int]:
-    """Some rows of all ranks, as many from each as it has, and the number of all."""
-    total = sum(ranks.row_holders(len(rows)))
-    own = rows.sample(-(-budget.sampled() * len(rows) // total))
-    # A user's loss need not pickle, so it is not sent.
-    parts = ranks.row_holders(
-        (own.inputs, own.loss.targets, own.loss.factors, own.weights, own.origins)
-    )
-    return TrainingSet.joined(own.loss.base, parts), total
-
-
 def directions(
     budget: Budget, ranks: Ranks, rows: TrainingSet, automatic: bool, learnt: bool
 ) -> Tensor:
@@ -83,7 +73,7 @@ def directions(
     """
     like, solved = workplace(budget.model), kind_of(budget.model.neuron).has_output_weights
     if solved and automatic and not learnt:
-        inputs = sample(budget, ranks, rows)[0].inputs.whole().to(like)
+        inputs = sample_of_all_ranks(rows, budget, ranks).inputs.whole().to(like)
         find = partial(rotation.leading_directions, inputs)
     elif learnt or (solved and (ranks.size > 1 or len(rows) > budget.model.particles.shape[1])):
         products = ranks.sum_over_rows(rotation.products(part.to(like) for part in rows.inputs))

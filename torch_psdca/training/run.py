@@ -12,6 +12,7 @@ from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.memory import Budget, alike, workplace
+from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
@@ -75,7 +76,7 @@ class Run:
 
     def sample(self, rows: TrainingSet) -> TrainingSet:
         """Of all ranks' rows, in memory."""
-        return binding.sample(self.budget, self.ranks, rows)[0]
+        return sample_of_all_ranks(rows, self.budget, self.ranks)
 
     def restandardise(self, standard: Standard | None) -> None:
         """Take the rows again, under this standardisation and the backbone as it is."""

@@ -9,6 +9,7 @@ from torch_psdca.arguments import count
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data.memory import Budget
+from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
@@ -18,7 +19,6 @@ from torch_psdca.network.neurons import Kind, kind_of
 from torch_psdca.solvers.base import Solver
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.tensors import require_same_columns
-from torch_psdca.training import binding
 from torch_psdca.training.run import Run
 
 
@@ -46,7 +46,7 @@ def chosen(
     if model.standardisation is None:  # Its defaults need only the number of rows.
         sample, total = rows, sum(ranks.row_holders(len(rows)))
     else:
-        sample, total = binding.sample(budget, ranks, rows)
+        sample, total = sample_of_all_ranks(rows, budget, ranks), sum(ranks.row_holders(len(rows)))
 
     def choose() -> tuple[Settings, bool]:
         settings = Selection(model, sample, total, ranks.total, learnt).settings(*lambdas, kept)

@@ -1,0 +1,104 @@
+"""A few of the training rows in memory, to choose settings and calibrate error bars on."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.ranks import Ranks
+from torch_psdca.core.sizes import Proportional, divided_up
+from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.memory import Budget
+from torch_psdca.data.training_set import TrainingSet, row_hashes
+from torch_psdca.losses import RowLoss
+
+SAMPLED = Proportional(1, least=500, most=8000)  # Rows, by those that a memory limit has room for.
+FEWEST_DISTINCT = 50  # Among fewer distinct rows, repeats are taken for real.
+
+
+class _Part(NamedTuple):
+    """One rank's sample. A user's loss need not pickle, so it is not sent."""
+
+    inputs: Tensor
+    targets: Tensor
+    factors: Tensor | None
+    shares: Tensor
+    origins: Tensor | None
+
+
+def sample_of_all_ranks(rows: TrainingSet, budget: Budget, ranks: Ranks) -> TrainingSet:
+    """Each rank gives in proportion to its `rows`. The sample depends on no seed."""
+    total = sum(ranks.row_holders(len(rows)))
+    count = divided_up(_most_rows(budget) * len(rows), total)
+    parts = ranks.row_holders(_own_part(rows, count))
+    loss = RowLoss(
+        rows.loss.base,
+        targets=torch.cat([part.targets for part in parts]),
+        factors=_joined([part.factors for part in parts]),
+    )
+    return TrainingSet(
+        inputs=Blocks.held([torch.cat([part.inputs for part in parts])]),
+        loss=loss,
+        weights=torch.cat([part.shares for part in parts]),
+        origins=_joined([part.origins for part in parts]),
+    )
+
+
+def with_copies_merged(rows: TrainingSet) -> TrainingSet:
+    """With the copies of a row as its weight. They would pass for a lack of noise."""
+    inputs = rows.inputs.whole()
+    input_hashes = row_hashes(inputs, torch.float64)
+    hashes = torch.stack([input_hashes, row_hashes(rows.loss.targets, torch.float64)], 1)
+    distinct_rows, groups = hashes.unique(dim=0, return_inverse=True)
+    count = len(distinct_rows)
+    distinct_inputs = len(input_hashes.unique())
+    copies = len(rows) - count
+    # Inputs that repeat with other targets are real repeats, and show the noise.
+    real_repeats = count - distinct_inputs
+    if distinct_inputs < FEWEST_DISTINCT or copies <= 10 * real_repeats:
+        return rows
+    places = torch.arange(len(rows), device="cpu")
+    firsts = groups.new_zeros(count).scatter_reduce(0, groups, places, "amin", include_self=False)
+    firsts, order = firsts.sort()
+
+    def summed_over_copies(values: Tensor) -> Tensor:
+        """In the order of the first copies, and with the same mean."""
+        sums = values.new_zeros(count, values.shape[1]).index_add(0, groups, values)
+        return sums[order] * (count / len(rows))
+
+    factors = torch.ones_like(rows.shares) if rows.loss.factors is None else rows.loss.factors
+    return TrainingSet(
+        inputs=Blocks.held([inputs[firsts]]),
+        loss=replace(rows.loss[firsts], factors=summed_over_copies(factors)),
+        weights=summed_over_copies(rows.shares),
+        origins=None if rows.origins is None else rows.origins[firsts],
+    )
+
+
+def _most_rows(budget: Budget) -> int:
+    if budget.limit is None:
+        return int(SAMPLED.most)
+    # A row's features under the trial's particles take as much as 128 more inputs.
+    bytes_a_row = budget.working_bytes_an_input * (budget.model.particles.shape[1] + 128)
+    return SAMPLED.count(budget.limit / bytes_a_row)
+
+
+def _own_part(rows: TrainingSet, count: int) -> _Part:
+    taken = torch.randperm(len(rows), generator=fixed_stream(), device="cpu") < count
+    inputs = rows.inputs if count >= len(rows) else rows.inputs.where(taken)
+    loss = rows.loss[taken]
+    return _Part(
+        inputs=inputs.whole(),
+        targets=loss.targets,
+        factors=loss.factors,
+        shares=rows.shares[taken] / rows.shares[taken].mean(),
+        origins=None if rows.origins is None else rows.origins[taken],
+    )
+
+
+def _joined(parts: list[Tensor | None]) -> Tensor | None:
+    """All ranks have such a tensor, or none has."""
+    present = [part for part in parts if part is not None]
+    return torch.cat(present) if present else None
