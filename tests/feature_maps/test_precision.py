@@ -40,7 +40,7 @@ def test_moves_stay_exact_however_wrong_the_coarse_products_are(monkeypatch):
     small = SMALL["wave"]
     problem = small.optimizer(small.model())._problem()
     wrong = property(lambda self: (1.3 * self.inputs).bfloat16() if self.bfloat16 else self.inputs)
-    monkeypatch.setattr(ClosedForm, "_factor", wrong)
+    monkeypatch.setattr(ClosedForm, "_product_inputs", wrong)
     potential, generator = Potential(problem, small.duals), seeded()
     cloud = potential.draw_prior(10_000, generator)
     for _ in range(240):

@@ -42,7 +42,7 @@ class Potential:
         """Exact draws from p[0], on which the neuron's bounds are checked."""
         draws = normal((count, self.feature_map.width), self.feature_map.inputs, generator)
         cloud = self.cloud(draws.mul_(self.prior_std))
-        if not self.feature_map.needs_checks:
+        if not self.feature_map.may_break_bound:
             return cloud
         bounds = [float(b) for _, h in cloud.features.blocks() for b in h.activations.aminmax()]
         low, high = min(bounds), max(bounds)

@@ -21,8 +21,8 @@ class Autograd:
     reuses_features: ClassVar[bool] = False
 
     @property
-    def needs_checks(self) -> bool:
-        return not (self.neuron.closed_form or self.neuron.has_output_weights)
+    def may_break_bound(self) -> bool:
+        return self.neuron.may_break_bound
 
     @property
     def width(self) -> int:
@@ -50,5 +50,5 @@ class Autograd:
     def positions(self, particles: Tensor) -> Tensor:
         return particles.clone()
 
-    def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
+    def particles(self, positions: Tensor, unseen_std: float, generator: torch.Generator) -> Tensor:
         return positions

@@ -9,6 +9,8 @@ from torch_psdca.network.features import FeatureSet
 
 
 class FeatureMap(Protocol):
+    """`reuses_features` is whether a gradient costs less if the features are known."""
+
     reuses_features: ClassVar[bool]
 
     @property
@@ -18,7 +20,7 @@ class FeatureMap(Protocol):
     def scale(self) -> float: ...
 
     @property
-    def needs_checks(self) -> bool:
+    def may_break_bound(self) -> bool:
         """Whether the neuron promises to stay within ±1, and might not."""
 
     @property
@@ -42,5 +44,5 @@ class FeatureMap(Protocol):
     def positions(self, particles: Tensor) -> Tensor:
         """From the user's coordinates."""
 
-    def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
-        """The positions in the user's coordinates."""
+    def particles(self, positions: Tensor, unseen_std: float, generator: torch.Generator) -> Tensor:
+        """In the user's coordinates. Directions that no row reaches are drawn with `unseen_std`."""

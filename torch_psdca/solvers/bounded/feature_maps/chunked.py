@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_psdca.network.features import Features, FeatureSet
-from torch_psdca.solvers.bounded.feature_maps import Autograd, ClosedForm, FeatureMap
+from torch_psdca.solvers.bounded.feature_maps.autograd import Autograd
+from torch_psdca.solvers.bounded.feature_maps.base import FeatureMap
+from torch_psdca.solvers.bounded.feature_maps.closed_form import ClosedForm
 
 
 @dataclass(frozen=True)
 class Chunked:
     """A feature map whose features are made again for every product.
 
-    A chunk has `numbers`. An array with an entry for every row may have `columns`.
+    Attributes:
+        numbers: The particles × rows in a chunk.
+        columns: The most that any other array with an entry for every row may have.
     """
 
     whole: Autograd | ClosedForm
@@ -32,8 +36,8 @@ class Chunked:
         return self.whole.scale
 
     @property
-    def needs_checks(self) -> bool:
-        return self.whole.needs_checks
+    def may_break_bound(self) -> bool:
+        return self.whole.may_break_bound
 
     @property
     def width(self) -> int:
@@ -53,22 +57,28 @@ class Chunked:
     def gradient(
         self, positions: Tensor, duals: Tensor, known: FeatureSet | None
     ) -> tuple["Streamed", Tensor]:
-        gradient, paired = torch.zeros_like(positions), positions.new_zeros(len(positions))
+        gradient = torch.zeros_like(positions)
+        paired = positions.new_zeros(len(positions))
         for rows in self.chunks(len(positions)):
             features, part = self.whole.on_rows(rows).gradient(positions, duals[rows], None)
             gradient += part
             paired += features.pair(duals[rows])
-        return Streamed(self, positions, {"pair": (duals, paired)}), gradient
+        return Streamed(self, positions, {"pair": Product(duals, paired)}), gradient
 
     def positions(self, particles: Tensor) -> Tensor:
         return self.whole.positions(particles)
 
-    def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
-        return self.whole.particles(positions, prior_std, generator)
+    def particles(self, positions: Tensor, unseen_std: float, generator: torch.Generator) -> Tensor:
+        return self.whole.particles(positions, unseen_std, generator)
 
     def chunks(self, particles: int) -> Iterator[slice]:
         length = max(1, self.numbers // particles)
         return (slice(start, start + length) for start in range(0, len(self.inputs), length))
+
+
+class Product(NamedTuple):
+    argument: Tensor
+    result: Tensor
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class Streamed:
 
     feature_map: Chunked
     positions: Tensor
-    last: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    last: dict[str, Product] = field(default_factory=dict)
 
     def take(self, parents: Tensor) -> "Streamed":
         return Streamed(self.feature_map, self.positions[parents])
@@ -96,21 +106,22 @@ class Streamed:
     def combine(self, coefficients: Tensor) -> Tensor:
         if not self._knows("combine", coefficients):
             (combined,) = self._by_rows(coefficients, Features.combine)
-            self.last["combine"] = (coefficients, combined)
-        return self.last["combine"][1]
+            self.last["combine"] = Product(coefficients, combined)
+        return self.last["combine"].result
 
     def pair(self, duals: Tensor) -> Tensor:
         if not self._knows("pair", duals):
             total = duals.new_zeros(len(self.positions))
             for rows, block in self.blocks():
                 total += block.pair(duals[rows])
-            self.last["pair"] = (duals, total)
-        return self.last["pair"][1].clone()
+            self.last["pair"] = Product(duals, total)
+        return self.last["pair"].result.clone()
 
     def mean_square(self, weights: Tensor) -> Tensor:
-        both = self._by_rows(weights, Features.combine, Features.mean_square)
-        self.last["combine"] = (weights, both[0])
-        return both[1]
+        """The same pass gives the predictions, which every caller wants next."""
+        combined, squares = self._by_rows(weights, Features.combine, Features.mean_square).unbind()
+        self.last["combine"] = Product(weights, combined)
+        return squares
 
     def rows(self, indices: Tensor | slice) -> "Streamed":
         return Streamed(self.feature_map.on_rows(indices), self.positions)
@@ -119,7 +130,9 @@ class Streamed:
         return self.feature_map.whole.features(self.positions).dense()
 
     def _by_rows(self, argument: Tensor, *products: Callable[[Features, Tensor], Tensor]) -> Tensor:
-        """Written in place: small results kept among the chunks would fragment the heap."""
+        """These products in one pass. They are written in place, since small results kept
+        among the chunks would fragment the heap.
+        """
         for rows, block in self.blocks():
             if rows.start == 0:
                 results = argument.new_empty(len(products), self.num_rows, block.gates.shape[1])
@@ -128,7 +141,7 @@ class Streamed:
         return results
 
     def _knows(self, product: str, argument: Tensor) -> bool:
-        return product in self.last and self.last[product][0] is argument
+        return product in self.last and self.last[product].argument is argument
 
 
 def unchunked(feature_map: FeatureMap) -> FeatureMap:

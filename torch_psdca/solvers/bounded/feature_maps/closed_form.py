@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_psdca.core import precision
 from torch_psdca.core.rotation import rotated, unrotated
+from torch_psdca.core.sizes import divided_up
 from torch_psdca.network.features import Features, FeatureSet
 from torch_psdca.network.neurons import BuiltIn
 
@@ -20,7 +21,8 @@ class ClosedForm:
     """A built-in neuron, with (w, b) rotated to the principal directions of the inputs.
 
     `basis` is `[d + 1, rank]`, from `principal_directions`. `inputs` is `[n, rank]`: the user's
-    inputs, with a column of ones, in that basis. With `bfloat16`, the two products take it.
+    inputs, with a column of ones, in that basis. A position's last `tail_width` entries give the
+    gates. With `bfloat16`, the two matrix products run in that dtype.
     """
 
     neuron: BuiltIn
@@ -30,21 +32,31 @@ class ClosedForm:
     scale: float
     bfloat16: bool = False
     reuses_features: ClassVar[bool] = True
-    needs_checks: ClassVar[bool] = False
+    may_break_bound: ClassVar[bool] = False
 
     @staticmethod
     def rotate(
         neuron: BuiltIn, inputs: Tensor, basis: Tensor, out_features: int, scale: float
     ) -> "ClosedForm":
         tail_width = neuron.num_parameters(inputs.shape[1], out_features) - len(basis)
-        return ClosedForm(neuron, rotated(inputs, basis), basis.to(inputs.dtype), tail_width, scale)
+        return ClosedForm(
+            neuron=neuron,
+            inputs=rotated(inputs, basis),
+            basis=basis.to(inputs.dtype),
+            tail_width=tail_width,
+            scale=scale,
+        )
 
     @staticmethod
     def unrotated(neuron: BuiltIn, inputs: Tensor, out_features: int, scale: float) -> "ClosedForm":
         """Its positions are the user's particles, so it has no basis to convert them by."""
+        # With a column of ones, and stored by columns as rotated inputs are.
         design = torch.nn.functional.pad(inputs.T, (0, 0, 0, 1), value=1.0).contiguous().T
         tail_width = neuron.num_parameters(inputs.shape[1], out_features) - design.shape[1]
-        return ClosedForm(neuron, design, inputs.new_empty(0, 0), tail_width, scale)
+        no_basis = inputs.new_empty(0, 0)
+        return ClosedForm(
+            neuron=neuron, inputs=design, basis=no_basis, tail_width=tail_width, scale=scale
+        )
 
     @property
     def width(self) -> int:
@@ -52,23 +64,26 @@ class ClosedForm:
 
     @property
     def coarse(self) -> "ClosedForm":
-        return self._coarse if not self.bfloat16 and precision.bfloat16_pays(self.inputs) else self
+        if self.bfloat16 or not precision.bfloat16_pays(self.inputs):
+            return self
+        return self._coarse
 
     def on_rows(self, rows: Tensor | slice) -> "ClosedForm":
         return replace(self, inputs=self.inputs[rows])
 
     def features(self, positions: Tensor, reuse: FeatureSet | None = None) -> Features:
         heads, tails = self._split(positions)
-        doubled, factor = (2 * heads).to(self._factor.dtype), self._factor.T
+        inputs = self._product_inputs
+        doubled = (2 * heads).to(inputs.dtype)
         if isinstance(reuse, Features):
             activations = reuse.activations[:, :, 0]
         else:
-            activations = positions.new_empty(len(positions), len(self.inputs))
+            activations = positions.new_empty(len(positions), len(inputs))
         for tile in self._tiles(len(positions)):
             if self.bfloat16:
-                sums = activations[tile].copy_(doubled[tile] @ factor)
+                sums = activations[tile].copy_(doubled[tile] @ inputs.T)
             else:
-                sums = torch.mm(doubled[tile], factor, out=activations[tile])
+                sums = torch.mm(doubled[tile], inputs.T, out=activations[tile])
             self.neuron.activate_doubled_(sums)
         return Features(activations[:, :, None], self.scale * self.neuron.gates(tails))
 
@@ -76,44 +91,48 @@ class ClosedForm:
         self, positions: Tensor, duals: Tensor, known: FeatureSet | None
     ) -> tuple[Features, Tensor]:
         features = known if isinstance(known, Features) else self.features(positions)
-        tiles, parts = self._tiles(len(positions)), []
-        for tile in tiles:
-            part = features if len(tiles) == 1 else Features(*(whole[tile] for whole in features))
-            by_activations, by_tails = self.neuron.backward(part, duals, self.scale)
-            slopes = self.neuron.times_slopes(by_activations, part.activations[:, :, 0])
-            if self.bfloat16:
-                by_heads = (slopes.bfloat16() @ self._factor).to(positions.dtype)
-            else:
-                by_heads = (self.inputs.T @ slopes.T).T
-            parts.append(_joined(by_heads, by_tails))
-        return features, parts[0] if len(parts) == 1 else torch.cat(parts)
+        tiles = self._tiles(len(positions))
+        if len(tiles) == 1:
+            return features, self._gradient(features, duals)
+        parts = (Features(features.activations[tile], features.gates[tile]) for tile in tiles)
+        return features, torch.cat([self._gradient(part, duals) for part in parts])
 
     def positions(self, particles: Tensor) -> Tensor:
         size = len(self.basis)
         return _joined(particles[:, :size] @ self.basis, particles[:, size:])
 
-    def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
+    def particles(self, positions: Tensor, unseen_std: float, generator: torch.Generator) -> Tensor:
         if not len(self.basis):
             return positions
         heads, tails = self._split(positions)
-        return _joined(unrotated(heads, self.basis, prior_std, generator), tails)
+        return _joined(unrotated(heads, self.basis, unseen_std, generator), tails)
 
     @cached_property
     def _coarse(self) -> "ClosedForm":
         return replace(self, bfloat16=True)
 
     @cached_property
-    def _factor(self) -> Tensor:
+    def _product_inputs(self) -> Tensor:
         return self.inputs.bfloat16() if self.bfloat16 else self.inputs
 
+    def _gradient(self, features: Features, duals: Tensor) -> Tensor:
+        by_activations, by_tails = self.neuron.backward(features, duals, self.scale)
+        by_sums = self.neuron.times_slopes(by_activations, features.activations[:, :, 0])
+        if self.bfloat16:
+            by_heads = (by_sums.bfloat16() @ self._product_inputs).to(by_sums.dtype)
+        else:
+            by_heads = (self.inputs.T @ by_sums.T).T
+        return _joined(by_heads, by_tails)
+
     def _tiles(self, count: int) -> list[slice]:
-        """Of the particles. A tile with fewer of them than directions makes the products slow."""
+        """Slices of the particles. One with fewer of them than directions slows the products."""
         rows, rank = self.inputs.shape
-        tiles = count // max(TILE // rows, rank) if self.inputs.is_cpu else 1
-        length = -(-count // max(tiles, 1))
+        tiles = max(count // max(TILE // rows, rank), 1) if self.inputs.is_cpu else 1
+        length = divided_up(count, tiles)
         return [slice(start, start + length) for start in range(0, count, length)]
 
     def _split(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The heads, which are w and b, and the tails, which give the gates."""
         rank = self.inputs.shape[1]
         return positions[:, :rank], positions[:, rank:]
 
