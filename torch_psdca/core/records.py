@@ -2,11 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar, cast
+from enum import Flag, auto
+from typing import Annotated, Any, TypeVar, cast
 
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+class Role(Flag):
+    FLOAT64 = auto()  # It stays in float64.
+    WORKING = auto()  # It has the dtype of the model's particles.
+    BY_PARTICLE = auto()  # Its first axis runs over this rank's particles.
+    BY_ROW = auto()  # One of its axes runs over this rank's training rows.
+
+
+Float64 = Annotated[Tensor, Role.FLOAT64]
+Working = Annotated[Tensor, Role.WORKING]
+ByParticle = Annotated[Tensor, Role.WORKING | Role.BY_PARTICLE]
+ByRow = Annotated[Tensor, Role.FLOAT64 | Role.BY_ROW]
+WorkingByRow = Annotated[Tensor, Role.WORKING | Role.BY_ROW]
 
 
 def members(record: Any) -> dict[str, Any] | None:

@@ -3,21 +3,36 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import uniform
+from torch_psdca.core.records import Float64
 
-SELECT_BELOW = 0.7  # Of the particles. Higher keeps weights more even, and makes more copies.
-SHORTENING, TRIALS = 0.8, 64  # Lengths of a tilt. Finer ones waste less of the allowed range.
+# Particles are selected once the effective sample size is under this share of them. A higher one
+# keeps the weights more even, and makes more copies.
+SELECT_BELOW = 0.7
+
+
+class Tilts(NamedTuple):
+    """For each of the `lengths`, what tilting the weights by that much of an energy would give."""
+
+    lengths: Tensor
+    effective_sizes: Tensor
+    log_totals: Tensor
 
 
 @dataclass(frozen=True)
 class Weights:
     """Normalised float64 log-weights, `[M]`, or `[candidates, M]` for several weightings."""
 
-    log: Tensor
+    log: Float64
+
+    # `tilts` tries so many lengths, each this share of the last. Finer ones waste less of a range.
+    tilts_tried: ClassVar[int] = 64
+    shortening: ClassVar[float] = 0.8
 
     @staticmethod
     def equal(count: int, device: torch.device) -> "Weights":
@@ -38,36 +53,41 @@ class Weights:
         """These weights times exp(−energy), normalised."""
         return Weights((self.log - energy).log_softmax(-1))
 
-    def trials(self, energy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Lengths up to 1. For a tilt by each times `energy`, the effective size and log sum."""
-        lengths = SHORTENING ** torch.arange(TRIALS, dtype=energy.dtype, device=energy.device)
-        exponents = self.log.addcmul(lengths.view(-1, *[1] * energy.ndim), energy, value=-1)
+    def tilts(self, energy: Tensor) -> Tilts:
+        """Try the whole of `energy`, and ever smaller shares of it."""
+        powers = torch.arange(self.tilts_tried, dtype=energy.dtype, device=energy.device)
+        lengths = self.shortening**powers
+        leading = lengths.view(-1, *[1] * energy.ndim)
+        exponents = self.log.addcmul(leading, energy, value=-1)
         peaks = exponents.amax(-1, keepdim=True)
-        # Terms this small change no sum, and would be slow to compute.
+        # Terms under exp(−100) change no sum, and would be slow to compute.
         terms = exponents.sub_(peaks).clamp_(min=-100).exp_()
         totals = terms.sum(-1)
-        sizes = (totals / torch.linalg.vector_norm(terms, dim=-1)).square()
-        return lengths, sizes, totals.log() + peaks[..., 0]
+        return Tilts(
+            lengths=lengths,
+            effective_sizes=(totals / torch.linalg.vector_norm(terms, dim=-1)).square(),
+            log_totals=totals.log() + peaks[..., 0],
+        )
 
     def select(self, count: int, generator: torch.Generator) -> Tensor:
         """Draw `count` parents systematically: particle m has count·r_m copies, rounded."""
         cumulative = self.values.cumsum(-1)
         total = cumulative[..., -1:]
-        points = torch.arange(count, device=self.log.device) + uniform(
-            total.shape, total, generator
-        )
+        offset = uniform(total.shape, total, generator)
+        points = torch.arange(count, device=self.log.device) + offset
         # The last edge is left out, so a sum that rounds low cannot give an index past the end.
         edges = cumulative[..., :-1].contiguous()
         return torch.searchsorted(edges, points * (total / count), right=True)
 
     def resampled(self, count: int, generator: torch.Generator) -> tuple[Tensor, "Weights"]:
         """Parents and equal weights. While these weights are even enough, nothing changes."""
-        parents, equal = self.select(count, generator), Weights.equal(count, self.log.device)
+        parents = self.select(count, generator)
+        equal = Weights.equal(count, self.log.device)
         if count != len(self):
             return parents, equal
-        even = (self.effective_size >= SELECT_BELOW * count)[..., None]
+        is_even = (self.effective_size >= SELECT_BELOW * count)[..., None]
         themselves = torch.arange(count, device=self.log.device)
-        return themselves.where(even, parents), Weights(self.log.where(even, equal.log))
+        return themselves.where(is_even, parents), Weights(self.log.where(is_even, equal.log))
 
     def shared(self, count: int) -> Tensor:
         """The log-weights of `count` rows that repeat these particles in turn."""

@@ -57,6 +57,10 @@ class Problem(Generic[F]):
         return self.through(self.feature_map.coarse)
 
     @property
+    def scale(self: "Problem") -> float:
+        return self.feature_map.scale
+
+    @property
     def rows(self) -> int:
         return len(self.loss) + self.elsewhere
 

@@ -1,4 +1,4 @@
-"""Dual updates: the objects behind `PSDCA(dual_update=...)`."""
+"""Dual updates, the second stage of an epoch: the objects behind `PSDCA(dual_update=...)`."""
 
 from torch_psdca.solvers.bounded.duals.coordinate import Coordinate
 from torch_psdca.solvers.bounded.duals.newton import Newton

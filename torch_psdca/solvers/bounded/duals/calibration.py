@@ -10,27 +10,37 @@ from torch_psdca.network.features import FeatureSet
 from torch_psdca.solvers.bounded.duals.newton_system import NewtonSystem
 from torch_psdca.solvers.problem import Problem
 
-CG_STEPS = 60  # More cancel the noise in more directions.
-LEAST_WEIGHT = 0.01  # Of a particle's present one.
+ITERATIONS = 60  # Of conjugate gradients. More cancel the noise in more directions.
+LEAST_WEIGHT = 0.01  # A particle keeps at least this share of its weight.
 
 
 def calibrated(
     problem: Problem, features: FeatureSet, weights: Weights, duals: Tensor
 ) -> tuple[Weights, Tensor]:
-    """One whole Newton step towards ℓ′(f) = g, or none if it would not help.
+    """The weights and duals after one whole Newton step towards ℓ′(f) = g, if that helps.
 
     The weights change linearly. The square term of an exponential would add noise of its own.
     """
-    system = NewtonSystem(problem, features, weights, problem.loss, 1.0, duals)
-    mismatch = system.root.solve(problem.loss.derivative(system.predictions) - duals)
-    # The residuals are orthogonal, so this mean of the solutions has the least one.
-    total, mass = torch.zeros_like(mismatch), mismatch.square().sum().reciprocal()
-    for solution, residual in islice(system.solutions(mismatch), min(CG_STEPS, duals.numel())):
-        total, mass = total + solution / (residual + 1e-60), mass + 1 / (residual + 1e-60)
-    change = system.root.times((total / mass).nan_to_num(0, 0, 0))
+    loss = problem.loss
+    system = NewtonSystem(problem, features, weights, loss, duals=duals)
+    mismatch = system.root.solve(loss.derivative(system.predictions) - duals)
+    change = system.root.times(_least_residual_solution(system, mismatch))
     energy = problem.coupling * features.pair(change)
-    tilt = (1 + weights.values @ energy - energy).clamp(min=LEAST_WEIGHT)
-    new, moved = weights.tilted(-tilt.log()), problem.loss.project(duals + change)
-    left = system.root.solve(problem.loss.derivative(features.combine(new.values)) - moved)
-    better = left.norm() < mismatch.norm()
-    return Weights(new.log.where(better, weights.log)), moved.where(better, duals)
+    factors = (1 + weights.values @ energy - energy).clamp(min=LEAST_WEIGHT)
+    new_weights = weights.tilted(-factors.log())
+    new_duals = loss.project(duals + change)
+    left = system.root.solve(loss.derivative(features.combine(new_weights.values)) - new_duals)
+    helps = left.norm() < mismatch.norm()
+    return Weights(new_weights.log.where(helps, weights.log)), new_duals.where(helps, duals)
+
+
+def _least_residual_solution(system: NewtonSystem, right_side: Tensor) -> Tensor:
+    """The iterates' residuals are orthogonal, so their mean by precision has the least one."""
+    negligible = 1e-60  # It keeps the precision of an exact solution finite.
+    total = torch.zeros_like(right_side)
+    precision = right_side.square().sum().reciprocal()  # That of the start, which is 0.
+    iterations = min(ITERATIONS, right_side.numel())
+    for solution, squared_residual in islice(system.solutions(right_side), iterations):
+        total = total + solution / (squared_residual + negligible)
+        precision = precision + 1 / (squared_residual + negligible)
+    return (total / precision).nan_to_num(0, 0, 0)

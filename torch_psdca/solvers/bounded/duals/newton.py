@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import islice
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,6 @@ from torch_psdca.solvers.bounded.duals.base import Reweighted
 from torch_psdca.solvers.bounded.duals.newton_system import NewtonSystem
 from torch_psdca.solvers.problem import Problem
 
-DAMPING = 2.0  # τ. More is safer early, but leaves more Monte Carlo noise in the predictions.
-CG_ROUND, CG_STEPS = 5, 40  # In a round, and at most. More solve stiff problems better.
-CG_TOLERANCE = 0.3  # Of the first residual. Less fits the particles better, and their noise too.
-KEPT_SAMPLE = 0.5  # Of the effective sample size, per epoch. Less trusts fewer particles further.
-
 
 @dataclass(frozen=True)
 class Newton:
@@ -27,10 +22,25 @@ class Newton:
 
     With C the weighted covariance of the features and S·Sᵀ = ℓ″(f), solve
     (I + τ·Sᵀ·C·S/(nλ2))·z = S⁻¹·(ℓ′(f) − g) by conjugate gradients, and take δ = S·z. Then shorten
-    δ until the re-weighting keeps half of the effective sample size.
+    δ until the re-weighting keeps enough of the effective sample size.
+
+    Attributes:
+        damping: τ. More is safer early, but leaves more Monte Carlo noise in the predictions.
+        kept_sample: The share of the effective sample size that an epoch keeps. Less trusts fewer
+            particles further.
+        round_length: The iterations between two looks at the residual.
+        most_rounds: More solve stiff problems better.
+        tolerance: The share of the first residual that is small enough. Less fits the particles
+            better, and their noise too.
     """
 
     name: ClassVar[str] = "newton"
+
+    damping: float = 2.0
+    kept_sample: float = 0.5
+    round_length: int = 5
+    most_rounds: int = 8
+    tolerance: float = 0.3
 
     def period(self, rows: int) -> int:
         return rows
@@ -49,71 +59,94 @@ class Newton:
         effort: int = 1,
     ) -> Reweighted:
         """`effort` counts rounds of conjugate gradients."""
-        kept = KEPT_SAMPLE ** (1 if rows is None else len(rows) / problem.rows)
-        loss, own = problem.loss, duals
+        kept_sample = self.kept_sample
+        loss = problem.loss
+        start = duals
         if rows is not None:
+            kept_sample **= len(rows) / problem.rows
             rows = rows.unique()
-            features, loss, own = features.rows(rows), loss[rows], duals[rows]
-        system = NewtonSystem(problem, features, weights, loss, DAMPING, own)
-        direction, rounds = _direction(
-            system, loss.derivative(system.predictions) - own, kept, effort
+            features = features.rows(rows)
+            loss = loss[rows]
+            start = duals[rows]
+        system = NewtonSystem(problem, features, weights, loss, damping=self.damping, duals=start)
+        mismatch = loss.derivative(system.predictions) - start
+        direction, next_rounds = self._direction(system, mismatch, kept_sample, effort)
+        change = loss.project(start + lr * direction) - start
+        energy = problem.coupling * features.pair(change)
+        step = _best_step(problem, loss, weights, start, change, energy, kept_sample)
+        rise, next_effort = torch.stack([step.rise, next_rounds]).tolist()
+        return Reweighted(
+            duals=step.duals if rows is None else duals.index_copy(0, rows, step.duals),
+            weights=step.weights,
+            rise=rise,
+            effort=int(next_effort),
         )
-        delta = loss.project(own + lr * direction) - own
-        own, weights, rise = _step(problem, loss, weights, own, delta, features.pair(delta), kept)
-        duals = own if rows is None else duals.index_copy(0, rows, own)
-        rise_value, following = torch.stack([rise, rounds]).tolist()
-        return Reweighted(duals, weights, rise_value, int(following))
 
-
-def _direction(
-    system: NewtonSystem, mismatch: Tensor, kept: float, rounds: int
-) -> tuple[Tensor, Tensor]:
-    """The best of so many rounds, and the rounds to try next time. It never waits for a GPU."""
-    right_side = system.root.solve(mismatch)
-    enough = CG_TOLERANCE**2 * right_side.square().sum()
-    solutions = islice(system.solutions(right_side), CG_ROUND - 1, CG_ROUND * rounds, CG_ROUND)
-    best, residual = next(solutions)
-    going, used = residual > enough, torch.ones_like(enough)
-    for following, residual in solutions:
+    def _direction(
+        self, system: NewtonSystem, mismatch: Tensor, kept_sample: float, rounds: int
+    ) -> tuple[Tensor, Tensor]:
+        """The best of so many rounds, and the rounds to try next time. It never waits for a GPU."""
+        right_side = system.root.solve(mismatch)
+        small_enough = self.tolerance**2 * right_side.square().sum()
         # Tilting by an energy of variance v keeps about exp(−v) of the sample. Where there is no
-        # room for that, further steps fit the particles' noise.
-        going = going & (system.energy_variance(following) <= -math.log(kept) / 2)
-        best, used = following.where(going, best), used + going
-        going = going & (residual > enough)
-    return system.root.times(best), (used + going * used).clamp(max=CG_STEPS // CG_ROUND)
+        # room for that, further rounds fit the particles' noise.
+        most_variance = -math.log(kept_sample) / 2
+        length = self.round_length
+        ends_of_rounds = islice(system.solutions(right_side), length - 1, length * rounds, length)
+        best, residual = next(ends_of_rounds)
+        goes_on = residual > small_enough
+        used = torch.ones_like(small_enough)
+        for solution, residual in ends_of_rounds:
+            is_taken = goes_on & (system.energy_variance(solution) <= most_variance)
+            best = solution.where(is_taken, best)
+            used = torch.where(is_taken, used + 1, used)
+            goes_on = is_taken & (residual > small_enough)
+        next_rounds = torch.where(goes_on, 2 * used, used).clamp(max=self.most_rounds)
+        return system.root.times(best), next_rounds
 
 
-def _step(
+class _Step(NamedTuple):
+    duals: Tensor
+    weights: Weights
+    rise: Tensor
+
+
+def _best_step(
     problem: Problem,
     loss: RowLoss,
     weights: Weights,
     duals: Tensor,
-    delta: Tensor,
-    paired: Tensor,
-    kept: float,
-) -> tuple[Tensor, Weights, Tensor]:
-    """Of the lengths that the weights can follow, take the one that raises the dual most."""
-    energy = problem.coupling * paired
+    change: Tensor,
+    energy: Tensor,
+    kept_sample: float,
+) -> _Step:
+    """Of the shares of `change` that the weights can follow, take that which raises the dual most.
+
+    `energy` is what the whole change adds to each particle's U.
+    """
 
     def moved(length: Tensor) -> Tensor:
         # The domain is convex, so this projection only removes rounding.
-        return loss.project(duals.addcmul(length, delta))
+        return loss.project(duals.addcmul(length, change))
 
     def conjugates(values: Tensor) -> Tensor:
         return loss.conjugate(values).sum() / problem.rows
 
-    lengths, sizes, log_totals = weights.trials(energy)
-    lengths = lengths * (sizes >= kept * weights.effective_size)
-    trusted = lengths.max()
+    tilts = weights.tilts(energy)
+    is_trusted = tilts.effective_sizes >= kept_sample * weights.effective_size
+    longest = tilts.lengths.where(is_trusted, 0).max()
     # A few outlying particles can make Newton's model overshoot. Along the step the conjugates
-    # are smooth, and a parabola stands in for them.
-    start = conjugates(duals)
-    half, whole = (conjugates(moved(end)) - start for end in (trusted / 2, trusted))
-    shares = lengths / trusted
-    costs = shares * (4 * half - whole + shares * (2 * whole - 4 * half))
-    costs = costs.add_(log_totals, alpha=problem.lambda2).where(lengths > 0, torch.inf)
-    length = lengths.gather(0, costs.argmin(0, keepdim=True))[0]
-    result, tilted = moved(length), weights.log - length * energy
+    # are smooth, and a parabola through three points stands in for them.
+    at_start = conjugates(duals)
+    to_middle = conjugates(moved(longest / 2)) - at_start
+    to_end = conjugates(moved(longest)) - at_start
+    shares = tilts.lengths / longest
+    parabola = shares * (4 * to_middle - to_end + shares * (2 * to_end - 4 * to_middle))
+    costs = parabola.add_(tilts.log_totals, alpha=problem.lambda2).where(is_trusted, torch.inf)
+    length = tilts.lengths.where(is_trusted, 0).gather(0, costs.argmin(0, keepdim=True))[0]
+
+    new_duals = moved(length)
+    tilted = weights.log - length * energy
     log_total = tilted.logsumexp(0)
-    rise = start - conjugates(result) - problem.lambda2 * log_total
-    return result, Weights(tilted - log_total), rise
+    rise = at_start - conjugates(new_duals) - problem.lambda2 * log_total
+    return _Step(duals=new_duals, weights=Weights(tilted - log_total), rise=rise)

@@ -57,7 +57,7 @@ class Annealer:
         left = 1.0
         for stage in range(1, MAX_STAGES + 1):
             energy = left * potential.data_energy(cloud).double().view(islands, count)
-            lengths, sizes, _ = weights.trials(energy)
+            lengths, sizes, _ = weights.tilts(energy)
             allowed = lengths * ((sizes / weights.effective_size).mean(1) >= kept)
             share = max(float(allowed.max()), 1 / (MAX_STAGES + 1 - stage) ** 3)
             log_normalisers += (weights.log - share * energy).logsumexp(1)

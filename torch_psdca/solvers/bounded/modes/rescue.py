@@ -30,7 +30,7 @@ class Rescue(NamedTuple):
     def of(problem: Problem, old: Cloud, weights: Weights, finding: Finding) -> "Rescue":
         """By a Newton step for the mode's pull on the predictions, which hardly bends any mode."""
         equal = Weights.equal(len(finding.cloud.positions), problem.device)
-        system = NewtonSystem(problem, old.features, weights, problem.loss, 1.0)
+        system = NewtonSystem(problem, old.features, weights, problem.loss)
         pull = finding.cloud.features.combine(equal.values) - system.predictions
         direction = system.response(pull, CG_STEPS)
         size = system.root.solve(direction).norm()
