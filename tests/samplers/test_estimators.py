@@ -9,7 +9,6 @@ from tests.support import Cosine, assert_same_bits, build, make_problem, sample,
 from torch_psdca.core import sizes
 from torch_psdca.samplers import SAGALD, SGLD, SVRGLD
 from torch_psdca.samplers.finite_sum import minibatches
-from torch_psdca.solvers.bounded.moves import potential_sum
 from torch_psdca.solvers.bounded.moves.potential_sum import PotentialSum
 from torch_psdca.solvers.bounded.potential import Potential
 
@@ -35,7 +34,7 @@ def assert_mean(values, expected):
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("name", NEURONS)
 def test_a_batchs_gradient_is_that_of_the_potential_on_its_rows(name, shared, monkeypatch):
-    monkeypatch.setattr(potential_sum, "GATHERED_AT_ONCE", 20)
+    monkeypatch.setattr(sizes, "NUMBERS_AT_ONCE", 20)
     whole = potential(name)
     positions, target = points(whole, 5, 2), PotentialSum(whole)
     rows = next(minibatches(ROWS, 3, () if shared else (5,), seeded()))

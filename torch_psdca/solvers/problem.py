@@ -61,6 +61,10 @@ class Problem(Generic[F]):
         return self.feature_map.scale
 
     @property
+    def like(self: "Problem") -> Tensor:
+        return self.feature_map.inputs
+
+    @property
     def rows(self) -> int:
         return len(self.loss) + self.elsewhere
 

@@ -6,22 +6,25 @@ import math
 import torch
 from torch import Tensor
 
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.randomness import normal
 from torch_psdca.network.features import FeatureSet
-from torch_psdca.solvers.bounded.cloud import Cloud
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.bounded.problem import BoundedProblem, Cloud
 
 
 class Potential:
     """U(θ) = Φ(θ) + ‖θ‖²/(2σ²) at fixed duals, with Φ = Σ g_i·h_i(θ)/(nλ2) and σ² = λ2/(2λ1).
 
-    `work` counts the single-particle gradients on all rows made so far. Features alone, or a
-    gradient from known features, are a half each. `scaled_duals` is g/(nλ2).
+    Attributes:
+        scaled_duals: g/(nλ2).
+        work: The single-particle gradients on all rows made so far. Features alone, or a gradient
+            from known features, are a half each.
     """
 
-    def __init__(self, problem: Problem, duals: Tensor) -> None:
-        self.problem, self.feature_map = problem, problem.feature_map
-        self.scaled_duals = (problem.coupling * duals).to(self.feature_map.inputs.dtype)
+    def __init__(self, problem: BoundedProblem, duals: Tensor) -> None:
+        self.problem = problem
+        self.feature_map = problem.feature_map
+        self.scaled_duals = (problem.coupling * duals).to(problem.like.dtype)
         self.prior_std = problem.prior_std
         self.work = 0.0
 
@@ -31,7 +34,9 @@ class Potential:
         if problem is self.problem:
             return self
         result = copy.copy(self)
-        result.problem, result.feature_map, result.work = problem, problem.feature_map, 0.0
+        result.problem = problem
+        result.feature_map = problem.feature_map
+        result.work = 0.0
         return result
 
     def cloud(self, positions: Tensor) -> Cloud:
@@ -39,20 +44,11 @@ class Potential:
         return Cloud(positions, self.feature_map.features(positions))
 
     def draw_prior(self, count: int, generator: torch.Generator) -> Cloud:
-        """Exact draws from p[0], on which the neuron's bounds are checked."""
+        """Exact draws from p[0], on which a user's neuron is held to its bound."""
         draws = normal((count, self.feature_map.width), self.feature_map.inputs, generator)
         cloud = self.cloud(draws.mul_(self.prior_std))
-        if not self.feature_map.may_break_bound:
-            return cloud
-        bounds = [float(b) for _, h in cloud.features.blocks() for b in h.activations.aminmax()]
-        low, high = min(bounds), max(bounds)
-        if any(map(math.isnan, bounds)):
-            raise RuntimeError("the neuron returned NaN for particles drawn from the prior")
-        if max(-low, high) > 1 + 1e-6:
-            raise ValueError(
-                f"a neuron must stay within ±1, but this one ranges from {low:g} to {high:g}. "
-                "Bound it and use the model's scale for larger outputs, or pass Readout(neuron)"
-            )
+        if self.feature_map.may_break_bound:
+            _require_bounded(cloud.features)
         return cloud
 
     def data_energy(self, cloud: Cloud) -> Tensor:
@@ -68,8 +64,8 @@ class Potential:
         self, positions: Tensor, known: FeatureSet | None = None
     ) -> tuple[Cloud, Tensor]:
         """The cloud at `positions`, whose features may be `known`, and ∇Φ, `[M, p]`."""
-        reused = known is not None and self.feature_map.reuses_features
-        self.work += len(positions) / 2 if reused else len(positions)
+        is_reused = known is not None and self.feature_map.reuses_features
+        self.work += len(positions) / 2 if is_reused else len(positions)
         features, gradient = self.feature_map.gradient(positions, self.scaled_duals, known)
         return Cloud(positions, features), gradient
 
@@ -77,3 +73,21 @@ class Potential:
         """As `data_gradient`, but ∇U."""
         cloud, gradient = self.data_gradient(positions, known)
         return cloud, gradient.add(positions, alpha=self.prior_std**-2)
+
+
+def activation_range(features: FeatureSet) -> tuple[float, float]:
+    """The least and the most. Both are NaN if any activation is."""
+    ends = [torch.stack(block.activations.aminmax()) for _, block in features.blocks()]
+    low, high = torch.stack(torch.cat(ends).aminmax()).tolist()
+    return low, high
+
+
+def _require_bounded(features: FeatureSet) -> None:
+    low, high = activation_range(features)
+    if math.isnan(low):
+        raise RuntimeError("the neuron returned NaN for particles drawn from the prior")
+    if max(-low, high) > 1 + ROUNDING:
+        raise ValueError(
+            f"a neuron must stay within ±1, but this one ranges from {low:g} to {high:g}. "
+            "Bound it and use the model's scale for larger outputs, or pass Readout(neuron)"
+        )

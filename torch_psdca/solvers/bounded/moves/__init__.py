@@ -1,1 +1,1 @@
-"""Markov kernels that move particles towards exp(−U)."""
+"""Markov kernels that move the particles towards exp(−U): the first stage of an epoch."""

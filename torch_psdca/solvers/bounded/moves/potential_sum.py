@@ -2,15 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from torch_psdca.network.neurons import BuiltIn
+from torch_psdca.core.sizes import at_once
+from torch_psdca.network.neurons import BuiltIn, Kind
 from torch_psdca.samplers.finite_sum import Step
 from torch_psdca.samplers.posterior import Posterior
-from torch_psdca.solvers.bounded.feature_maps import Autograd
-from torch_psdca.solvers.bounded.feature_maps.chunked import unchunked
+from torch_psdca.solvers.bounded.feature_maps import Autograd, unchunked
 from torch_psdca.solvers.bounded.potential import Potential
-
-GATHERED_AT_ONCE = 2**20  # Numbers of the particles' own rows. Fewer stay cached, in more calls.
 
 
 class PotentialSum:
@@ -19,18 +18,14 @@ class PotentialSum:
     def __init__(self, potential: Potential) -> None:
         feature_map = unchunked(potential.feature_map)
         assert isinstance(feature_map, Autograd), "explicit samplers keep the user's coordinates"
-        self._potential, self.size = potential, len(feature_map.inputs)
-        neuron, inputs = feature_map.neuron, feature_map.inputs
+        self._potential = potential
+        self.size = len(feature_map.inputs)
         duals = feature_map.scale * potential.scaled_duals
         self._rows: _BuiltInRows | Posterior
-        if isinstance(neuron, BuiltIn):
-            self._rows = _BuiltInRows(neuron, inputs, duals)
+        if isinstance(feature_map.neuron, BuiltIn):
+            self._rows = _BuiltInRows(feature_map.neuron, feature_map.inputs, duals)
         else:
-            self._rows = Posterior(
-                lambda theta, x, g: -neuron.factors(theta[None], x[None], len(g)).pair(g[None])[0],
-                lambda theta: theta.new_zeros(()),
-                (inputs, duals),
-            )
+            self._rows = _rows_by_autograd(feature_map.neuron, feature_map.inputs, duals)
 
     def energy_and_gradient(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         cloud, gradient = self._potential.gradient(positions)
@@ -59,33 +54,47 @@ class PotentialSum:
         self._potential.work += len(positions) * rows.shape[-1] / self.size
 
 
+def _rows_by_autograd(neuron: Kind, inputs: Tensor, duals: Tensor) -> Posterior:
+    def log_likelihood(particle: Tensor, row: Tensor, dual: Tensor) -> Tensor:
+        features = neuron.factors(particle[None], row[None], len(dual))
+        return -features.pair(dual[None])[0]
+
+    def flat_prior(particle: Tensor) -> Tensor:
+        return particle.new_zeros(())
+
+    return Posterior(log_likelihood, flat_prior, (inputs, duals))
+
+
 class _BuiltInRows:
-    """A row's gradient by (w, b) is a number times (x, 1), so that number and the gates' do."""
+    """A row's gradient by (w, b) is one number times (x, 1). So its code is that and the tails'."""
 
     def __init__(self, neuron: BuiltIn, inputs: Tensor, duals: Tensor) -> None:
-        self._neuron, self._inputs, self._duals = neuron, inputs, duals
+        self._neuron = neuron
+        self._inputs = inputs
+        self._duals = duals
 
     def gradient(self, positions: Tensor, rows: Tensor) -> Tensor:
         total = self.total(self.row_gradients(positions, rows), rows)
         return total.mul_(len(self._inputs) / rows.shape[-1])
 
     def row_gradients(self, positions: Tensor, rows: Tensor) -> Tensor:
+        neuron = self._neuron
         width = self._inputs.shape[1]
         weights, biases, tails = positions.tensor_split([width, width + 1], dim=1)
-        neuron, duals = self._neuron, self._duals[rows]
-        activations = neuron.activate_doubled_(2 * (self._products(weights, rows) + biases))[
-            :, :, None
-        ]
+        duals = self._duals[rows]
+        sums = self._products(weights, rows) + biases
+        activations = neuron.activate_doubled_(2 * sums)[:, :, None]
         gates = neuron.gates(tails)[:, None]
         by_sums = neuron.times_slopes((duals * gates).sum(2, keepdim=True), activations)
-        return torch.cat([by_sums, duals * activations * neuron.gate_slopes(gates)], dim=2)
+        by_tails = duals * activations * neuron.gate_slopes(gates)
+        return torch.cat([by_sums, by_tails], dim=2)
 
     def total(self, row_gradients: Tensor, rows: Tensor) -> Tensor:
         by_sums = row_gradients[:, :, 0]
         if rows.ndim == 1:
             by_weights = by_sums @ self._inputs[rows]
         else:
-            by_weights = torch.nn.functional.embedding_bag(
+            by_weights = functional.embedding_bag(
                 rows, self._inputs, mode="sum", per_sample_weights=by_sums.contiguous()
             )
         return torch.cat([by_weights, row_gradients.sum(1)], dim=1)
@@ -94,7 +103,9 @@ class _BuiltInRows:
         """w·x, `[M, b]`."""
         if rows.ndim == 1:
             return weights @ self._inputs[rows].T
-        length = max(1, GATHERED_AT_ONCE // (rows.shape[1] * weights.shape[1]))
-        parts = zip(weights.split(length), rows.split(length), strict=True)
-        gather = torch.nn.functional.embedding
-        return torch.cat([(w[:, None] @ gather(own, self._inputs).mT)[:, 0] for w, own in parts])
+        length = at_once(rows.shape[1] * weights.shape[1])
+        products = []
+        for own_weights, own_rows in zip(weights.split(length), rows.split(length), strict=True):
+            inputs = functional.embedding(own_rows, self._inputs)
+            products.append((own_weights[:, None] @ inputs.mT)[:, 0])
+        return torch.cat(products)
