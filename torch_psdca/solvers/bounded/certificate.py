@@ -14,8 +14,7 @@ from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.bounded.cloud import Cloud
 from torch_psdca.solvers.bounded.modes.annealing import Annealer
 from torch_psdca.solvers.bounded.modes.rescue import Rescue
-from torch_psdca.solvers.bounded.modes.search import search
-from torch_psdca.solvers.bounded.modes.watch import KEPT_SAMPLE, MOST_MEASURED
+from torch_psdca.solvers.bounded.modes.search import MEASURED_CHAINS, search
 from torch_psdca.solvers.bounded.monitor import fenchel_gap, sound
 from torch_psdca.solvers.problem import Problem
 
@@ -81,7 +80,7 @@ def certify(
     # KL is the difference in mean U, less that in entropy. Annealing shows only the first.
     divergence = max(energy - fresh_energy, 0.0)
     # Annealing can underweigh a mode that it has reached, or miss one that the run has starved.
-    finding = search(annealer, moved, weights, fresh, MOST_MEASURED)
+    finding = search(annealer, moved, weights, fresh, int(MEASURED_CHAINS.most))
     if finding.excess > finding.margin:
         divergence = max(divergence, finding.excess)
     # A second run may well lose the same mode. One that is within the noise does no harm.
@@ -107,7 +106,7 @@ def certify(
 
 def _fresh_energy(annealer: Annealer, count: int) -> tuple[float, float, Cloud]:
     """The mean U of p[g], its standard error, and the chains of the best island."""
-    cloud, weights, log_normalisers = annealer.anneal(count, KEPT_SAMPLE, ISLANDS)
+    cloud, weights, log_normalisers = annealer.anneal(count, islands=ISLANDS)
     cloud, energies = annealer.move(cloud, MOVES), []
     for _ in range(MOVES):
         cloud = annealer.move(cloud)

@@ -150,7 +150,7 @@ class ParticleSDCA(Solver):
         due = self.rescues and state.lambdas == problem.lambdas
         return (
             self._searched(problem, state, lr)
-            if due and state.verdict.due(state.epoch, level)
+            if due and state.verdict.is_due(state.epoch, level)
             else state
         )
 
@@ -162,8 +162,14 @@ class ParticleSDCA(Solver):
 
         def search() -> tuple[tuple[Tensor, Tensor] | None, float]:
             cloud, weights = problem.cloud(whole), state.weights
-            floors = state.info.resolution, state.info.noise
-            found = lost_mode(annealer, cloud, weights, ranks.total, *floors)
+            found = lost_mode(
+                annealer,
+                cloud,
+                weights,
+                particles=ranks.total,
+                fitted_floor=state.info.resolution,
+                independent_floor=state.info.noise,
+            )
             if found is None:
                 return None, annealer.work
             even = cloud.take(weights.select(state.active, generator))

@@ -1,44 +1,73 @@
-"""When to search for a lost mode, and what a search concludes."""
+"""When to search for a lost mode, what a search concludes, and what it cannot see."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
+from torch_psdca.core.sizes import Proportional
 from torch_psdca.core.weights import Weights
-from torch_psdca.solvers.bounded.cloud import Cloud
 from torch_psdca.solvers.bounded.modes.annealing import Annealer
 from torch_psdca.solvers.bounded.modes.rescue import Rescue
-from torch_psdca.solvers.bounded.modes.search import search
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.bounded.modes.search import MEASURED_CHAINS, search
+from torch_psdca.solvers.bounded.problem import BoundedProblem, Cloud
 
-# These follow the particle count, so that the searches stay a fixed share of a fit's work.
-PARTICLES_PER_CHAIN = 16  # Fewer find a mode with a smaller basin.
-FEWEST_CHAINS, MOST_MEASURED = 8, 32
-KEPT_SAMPLE = 0.6  # In a stage of annealing. More finds a mode that appears late, in more stages.
-CLEAR_FOR = 0.5  # Of the epochs so far. Less notices a new fault sooner, in a loop that goes on.
-DEEP = 5.0  # Margins. A mode so deep is lost whatever it gains. Less rescues needless ones.
-UNSEEN_NATS = 10.0  # Errors in masses that a search lets pass acted like up to 9, by quadrature.
-OVERDUE = 100  # Epochs between searches in a run that never levels off.
+# Fresh chains follow the number of particles, so that searches stay a fixed share of a fit's work.
+# More find a mode with a smaller basin.
+FRESH_CHAINS = Proportional(1 / 16, least=8)
+# A mode that is so many margins deep is lost, whatever it gains. Less rescues needless ones.
+DEEP = 5.0
+# The errors in the masses that a search let pass acted like up to 9 nats, against quadrature.
+UNSEEN_NATS = 10.0
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True)
+class Verdict:
     """Whether the last search found a `lost` mode, or else the last epoch that it vouches for."""
 
     lost: bool = False
     clear_until: int = 0
 
-    def due(self, epoch: int, level: bool) -> bool:
-        return epoch > self.clear_until and (level or epoch % OVERDUE == 0)
+    # A search vouches for this share of the epochs so far. Less notices a new fault sooner.
+    clear_for = 0.5
+    overdue = 100  # A run that is never calm is searched every so many epochs.
+
+    @classmethod
+    def at(cls, epoch: int, lost: bool) -> "Verdict":
+        return cls(lost=True) if lost else cls(clear_until=int((1 + cls.clear_for) * epoch))
+
+    def vouches_for(self, epoch: int) -> bool:
+        return epoch <= self.clear_until
+
+    def is_due(self, epoch: int, is_calm: bool) -> bool:
+        """Whether it is time for another search."""
+        return not self.vouches_for(epoch) and (is_calm or epoch % self.overdue == 0)
 
     def outdated(self) -> "Verdict":
-        return Verdict(self.lost)
-
-    @staticmethod
-    def at(epoch: int, lost: bool) -> "Verdict":
-        return Verdict(lost, 0 if lost else int((1 + CLEAR_FOR) * epoch))
+        return Verdict(lost=self.lost)
 
 
-def unseen_error(problem: Problem) -> float:
+def lost_mode(
+    annealer: Annealer,
+    cloud: Cloud,
+    weights: Weights,
+    *,
+    particles: int,
+    fitted_floor: float,
+    independent_floor: float,
+) -> Rescue | None:
+    """Compare the cloud with the best among its own particles and fresh chains from the prior."""
+    fresh = annealer.anneal(FRESH_CHAINS.count(particles)).cloud
+    finding = search(annealer, cloud, weights, fresh, MEASURED_CHAINS.count(particles))
+    if not finding.is_beyond_margin:
+        return None
+    rescue = Rescue.of(annealer.problem, cloud, weights, finding)
+    # Under the floor, the mode is not what limits the model, unless no noise could be so deep.
+    noise_in_nats = independent_floor / annealer.problem.lambda2
+    is_deep = finding.excess > max(DEEP * finding.margin, noise_in_nats)
+    return rescue if is_deep or rescue.gain > fitted_floor else None
+
+
+def unseen_error(problem: BoundedProblem) -> float:
     """How far off the predictions can be through errors in the modes' masses that no search finds.
 
     Only weights that follow p[g] all the way from the prior give each mode its right mass. Other
@@ -48,23 +77,4 @@ def unseen_error(problem: Problem) -> float:
     loss = problem.loss
     sharpest = loss.targets if loss.real else torch.zeros_like(loss.targets)
     curvature = loss.curvature(sharpest).mean()
-    return float(UNSEEN_NATS * problem.lambda2 / (problem.feature_map.scale * curvature))
-
-
-def lost_mode(
-    annealer: Annealer, cloud: Cloud, weights: Weights, particles: int, floor: float, noise: float
-) -> Rescue | None:
-    """Compare the cloud with the best among its own particles and fresh chains from the prior.
-
-    `floor` is the Monte Carlo floor, and `noise` what it would be for independent particles.
-    """
-    chains = particles // PARTICLES_PER_CHAIN
-    fresh, _, _ = annealer.anneal(max(FEWEST_CHAINS, chains), KEPT_SAMPLE)
-    measured = min(max(FEWEST_CHAINS, chains // 2), MOST_MEASURED)
-    finding = search(annealer, cloud, weights, fresh, measured)
-    if not finding.excess > finding.margin:
-        return None
-    # Under the floor, the mode is not what limits the model, unless no noise could be so deep.
-    deep = finding.excess > max(DEEP * finding.margin, noise / annealer.problem.lambda2)
-    rescue = Rescue.of(annealer.problem, cloud, weights, finding)
-    return rescue if deep or rescue.gain > floor else None
+    return float(UNSEEN_NATS * problem.lambda2 / (problem.scale * curvature))
