@@ -25,6 +25,7 @@ REBUILD = 3  # The growth of the run between builds of the metric. More spends l
 FIRST_RANK, RANK_GROWTH = 64, 4  # With each step. More spends more on a metric that soon dates.
 PROBE_STEP = 0.02  # Measures the stiffness before any step is known. Less is lost in rounding.
 HOT = 1.2  # The mean v², over its right value, that shortens the steps.
+PROBED = 32  # Particles whose own curvature is measured.
 
 
 class Moved(NamedTuple):
@@ -117,7 +118,7 @@ def move(epoch: Epoch, motion: Motion, duals: Tensor, length: int, drift: Drift 
         energy=energy,
     )
     info = Info(monitor.sound(gap), floor, noise, renewal=time, resolution=floor)
-    work = (length + 0.5) * motion.size + 2 * min(motion.size, metric.PROBED)
+    work = (length + 0.5) * motion.size + 2 * min(motion.size, PROBED)
     return Moved(motion, duals, info, work, abs(fall) < margin, hot, drift, shift, variance)
 
 
@@ -133,10 +134,10 @@ def _rebuilt(epoch: Epoch, motion: Motion) -> Motion:
             problem,
             positions,
             predictions,
-            motion.stiffness,
-            epoch.tuning.pace * pace,
-            rank,
-            generator,
+            stiffness=motion.stiffness,
+            pace=epoch.tuning.pace * pace,
+            most_rank=rank,
+            generator=generator,
         ),
         problem.device,
     )
@@ -145,7 +146,16 @@ def _rebuilt(epoch: Epoch, motion: Motion) -> Motion:
 
 def _stiffness(epoch: Epoch, motion: Motion, duals: Tensor, steps: Tensor | float) -> Tensor:
     potential = Potential(epoch.problem, duals)
-    probed = metric.own_stiffness(potential, motion.positions, steps * motion.velocity)
+    probed = _own_stiffness(potential, motion.positions, steps * motion.velocity)
     change, travel = epoch.ranks.sum(probed)
     stiffness: Tensor = 1 + (change / travel).sqrt().nan_to_num(0, 0)
     return stiffness
+
+
+def _own_stiffness(potential: Potential, positions: Tensor, velocity: Tensor) -> Tensor:
+    """Σ (Δ∇Φ)² and Σ (Δθ)² over a few particles' next step, `[2, p]`, in the prior's units."""
+    stride = math.ceil(len(positions) / PROBED)
+    here, shift = positions[::stride], velocity[::stride]
+    before, after = potential.data_gradient(torch.cat([here, here + shift]))[1].chunk(2)
+    change = potential.prior_std**2 * (after - before)
+    return torch.stack([change.square().sum(0), shift.square().sum(0)])
