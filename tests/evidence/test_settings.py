@@ -162,4 +162,4 @@ def test_the_slopes_of_the_evidence_are_autograds(rows):
         return rows * fits.log().sum() + 2 * kernel.logdet()
 
     expected = torch.func.grad(surprise, (0, 1))(features, ridge)
-    torch.testing.assert_close(relevance._slopes(features, responses, ridge), expected)
+    torch.testing.assert_close(relevance.surprise_slopes(features, responses, ridge), expected)

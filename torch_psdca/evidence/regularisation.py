@@ -14,8 +14,9 @@ from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.evidence.measuring import best_constant
-from torch_psdca.evidence.relevance import LEAST_RIDGE, PARTICLES
+from torch_psdca.evidence.relevance import LEAST_RIDGE
 from torch_psdca.losses import RowLoss
+from torch_psdca.solvers.automatic import TRIAL_PARTICLES
 from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.loop import run
@@ -60,7 +61,7 @@ def problem(hidden: Hidden, loss: RowLoss, ridge: float, scale: float) -> Proble
 
 def mackay(hidden: Hidden, loss: RowLoss, most_dimensions: float = math.inf) -> Fit:
     """The ridge is the noise's variance over the weights', each counted in effective dimensions."""
-    shape, rows, outputs = (PARTICLES, hidden.width), len(loss), hidden.outputs
+    shape, rows, outputs = (TRIAL_PARTICLES, hidden.width), len(loss), hidden.outputs
     draws = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
     draws, predictions = draws.to(hidden.inputs), best_constant(loss, outputs).expand(rows, -1)
     factor = 1.0 if loss.factors is None else float(loss.factors.mean())
@@ -74,11 +75,11 @@ def mackay(hidden: Hidden, loss: RowLoss, most_dimensions: float = math.inf) -> 
         curvature = weighted.curvature(predictions)
         gram, totals = system.gram(curvature.mean(1)), curvature.sum(0)
         centred = gram[:-1, :-1] - gram[-1, :-1].outer(gram[-1, :-1]) / (gram[-1, -1] + 1e-300)
-        values = torch.linalg.eigvalsh(centred).clamp(min=0)[:, None] / PARTICLES
+        values = torch.linalg.eigvalsh(centred).clamp(min=0)[:, None] / TRIAL_PARTICLES
         values = values * (totals / totals.mean()).nan_to_num(1)
         used = (values / (values + ridge)).sum(0) * (1 - loss.base.coupled / outputs)
         sums = torch.stack(
-            [used, PARTICLES * z[:-1].square().sum(0), duals.square().sum(0), totals]
+            [used, TRIAL_PARTICLES * z[:-1].square().sum(0), duals.square().sum(0), totals]
         )
         # Only outputs with real targets can be weighed apart.
         used, squares, slopes, totals = (
@@ -102,7 +103,7 @@ def mackay(hidden: Hidden, loss: RowLoss, most_dimensions: float = math.inf) -> 
         # With little signal the update creeps upwards, so its steps double.
         speed = 2 * speed if 0 < last < 2 * change else 1
         ridge = min(ridge * math.exp(min(speed * change, 3)), rows * unit)
-    largest, crowding = float(predictions.abs().max()), float(used.max()) / PARTICLES
+    largest, crowding = float(predictions.abs().max()), float(used.max()) / TRIAL_PARTICLES
     most_ridge = SHRINKAGE * rows * unit / offset if loss.base.on_labels and offset else math.inf
     return Fit(ridge, amplitude, weights.cpu(), largest, crowding, most_ridge)
 
@@ -122,7 +123,7 @@ def cooled(hidden: Hidden, loss: RowLoss, held: Tensor, fit: Fit) -> tuple[float
     """
     inputs, work = torch.cat(list(hidden.parts)), []
     training, scored = replace(hidden, parts=[inputs[~held]]), replace(hidden, parts=[inputs[held]])
-    solver = build_solver(hidden.neuron, Ranks(PARTICLES), 0, Tuning(snapshots=1))
+    solver = build_solver(hidden.neuron, Ranks(TRIAL_PARTICLES), 0, Tuning(snapshots=1))
 
     def trial(state: State, temperature: float, easing: float = 1.0) -> _Trial:
         scale, seen = fit.amplitude * math.sqrt(temperature / easing), list[State]()
@@ -147,7 +148,7 @@ def cooled(hidden: Hidden, loss: RowLoss, held: Tensor, fit: Fit) -> tuple[float
         if not _beats(last, best, 1):
             break
         best = last
-    return best.temperature, best.easing, PARTICLES * sum(work)
+    return best.temperature, best.easing, TRIAL_PARTICLES * sum(work)
 
 
 def _beats(first: _Trial, second: _Trial, errors: float) -> bool:

@@ -2,123 +2,166 @@
 
 Near the prior, the network is ridge regression on the features of particles drawn from it. The
 evidence of that has a closed form. It is taken for the loss's quadratic form at the best constant.
+Its negative logarithm is called the surprise.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.neurons import Kind
+from torch_psdca.solvers.automatic import TRIAL_PARTICLES, TRIAL_ROWS
 
-PARTICLES, ROWS = 256, 2000  # Drawn anew for each step. More see weaker columns, in more time.
-STEPS, RATE = 30, 0.3  # Of Adam on the logarithms. More let a column fall further.
-SPREAD = 0.6  # Of those logarithms under their own prior. More drops useless and weak columns.
-TAILS = 2.0  # Its degrees of freedom, as a Student's t. Fewer let a few columns stand out more.
-COMMON = 1.4  # The most of their common part. Beyond it the neurons are all steps.
-# A share of the variance is spread evenly afterwards, so that weak columns can still be learnt.
-# Useless ones are then fitted too, so beyond FEW columns the share falls as their square. For
-# labels it stays, since their quadratic form misses more.
-SHARED, FEW = 0.05, 8
 LEAST_RIDGE = 3e-7  # For each row. Less is lost in the rounding of float32 features.
 
 
+class _Surprise(NamedTuple):
+    """At the best ridge: the surprise up to a constant, and the share of the variance left."""
+
+    nats: float
+    unexplained: float
+
+
 class Evidence:
-    """For a `neuron` with solved output weights, on rows with this loss. It depends on no seed."""
+    """For a `neuron` with output weights, on rows with this loss. It depends on no seed.
+
+    `deviations` takes steps of Adam on logarithms: one for each group, one that they have in
+    common, and one for the ridge.
+    """
+
+    steps = 30  # More let a column fall further.
+    rate = 0.3  # Adam's.
+    # The logarithms' own prior is a Student's t. A wider one drops useless and weak columns, and
+    # fewer degrees of freedom let a few columns stand out more.
+    prior_width = 0.6
+    prior_freedom = 2.0
+    most_common = 1.4  # Beyond this common logarithm, the neurons are all steps.
+    # This share of the variance is spread evenly afterwards, so that weak columns can still be
+    # learnt. Useless ones are then fitted too, so beyond a few columns the share falls as their
+    # square. For labels it stays, since their quadratic form misses more.
+    even_share = 0.05
+    few_columns = 8
 
     def __init__(self, neuron: Kind, loss: RowLoss, outputs: int, device: torch.device) -> None:
+        self._neuron = neuron
+        self._on_labels = loss.base.on_labels
         slopes = loss.derivative(best_constant(loss, outputs).expand(len(loss), -1))
         weights = slopes.new_ones(len(loss), 1) if loss.factors is None else loss.factors
-        self._roots = (weights.mean(1, keepdim=True) / weights.mean()).sqrt().to(device)
-        responses = (slopes.to(device) / self._roots).nan_to_num(0, 0, 0)
-        responses = responses[:, responses.any(0)]
-        self._labels = loss.base.on_labels
-        self._neuron, self._responses = neuron, responses / responses.square().mean(0).sqrt()
+        self._root_weights = (weights.mean(1, keepdim=True) / weights.mean()).sqrt().to(device)
+        responses = (slopes.to(device) / self._root_weights).nan_to_num(0, 0, 0)
+        varying = responses[:, responses.any(0)]
+        self._responses = varying / varying.square().mean(0).sqrt()
 
     def gain(self, old: Tensor, new: Tensor) -> float:
-        """Of the log evidence, from the `old` inputs to the `new`.
-
-        For labels the quadratic form overstates it, and more so if little is left to explain.
-        """
-        (before, left), (after, _) = self._surprise(old), self._surprise(new)
-        return (before - after) * (left**2 if self._labels else 1)
-
-    def _surprise(self, inputs: Tensor) -> tuple[float, float]:
-        """−log evidence at the best ridge, up to a constant, and the share of the variance left."""
-        features, responses = self._draw(inputs, torch.Generator().manual_seed(0), 1.0)
-        left, values, _ = torch.linalg.svd(features.double(), full_matrices=False)
-        ridges = (
-            LEAST_RIDGE * len(left) * torch.logspace(0, 9, 28, device="cpu").to(values)[:, None]
-        )
-        explained = (values**2 / (values**2 + ridges)) @ (left.T @ responses).square()
-        misfits = (responses.square().sum(0) - explained).clamp(min=1e-300)
-        volumes = (values**2 / ridges).log1p().sum(1, keepdim=True)
-        # The noise of labels is known, and that of real targets is at its likeliest.
-        surprises = ((misfits if self._labels else len(left) * misfits.log()) + volumes).sum(1)
-        best = int(surprises.argmin())
-        return float(surprises[best]) / 2, float(misfits[best].mean().nan_to_num()) / len(left)
+        """Of the log evidence, from the `old` inputs to the `new`."""
+        before = self._surprise(old)
+        gain = before.nats - self._surprise(new).nats
+        # For labels the quadratic form overstates it, and more so if little is left to explain.
+        return gain * before.unexplained**2 if self._on_labels else gain
 
     def deviations(self, inputs: Tensor, groups: Tensor, columns: int, steps: int) -> Tensor:
-        """Factors for the inputs. Their groups' logarithms have a common part, and their own."""
-        generator, count = torch.Generator().manual_seed(0), int(groups.max()) + 1
-        groups, variances = groups.to(inputs.device), inputs.square().mean(0)
-        logs = inputs.new_zeros(count + 2, requires_grad=True)
-        adam = torch.optim.Adam([logs], betas=(0.7, 0.95), foreach=False)
+        """A factor for each input. The `groups` of inputs come from so many `columns`."""
+        groups = groups.to(inputs.device)
+        variances = inputs.square().mean(0)
+        logs = inputs.new_zeros(int(groups.max()) + 3, requires_grad=True)
+        common_index = -2
+        ridge_index = -1
 
-        def factors(shared: float = 0) -> Tensor:
+        def factors(even_share: float) -> Tensor:
             squares = (2 * logs[groups]).exp()
             squares = squares * (variances.sum() / (squares @ variances)).nan_to_num(1)
-            # ReLU has no scale of its own, and a common factor would only weigh its biases.
-            common = logs[-2].clamp(max=COMMON) * (not self._neuron.closed_form)
-            return ((1 - shared) * squares + shared).sqrt() * common.exp()
+            own = ((1 - even_share) * squares + even_share).sqrt()
+            if self._neuron.homogeneous:  # A common factor would only weigh its biases.
+                return own
+            return own * logs[common_index].clamp(max=self.most_common).exp()
 
-        for step in range(steps if self._responses.numel() and variances.any() else 0):
+        if not (self._responses.numel() and variances.any()):
+            steps = 0
+        generator = fixed_stream()
+        adam = torch.optim.Adam([logs], betas=(0.7, 0.95), foreach=False)
+        for step in range(steps):
             with torch.enable_grad():
-                features, responses = self._draw(inputs, generator, factors())
-                ridge = (2 * logs[-1].double() - 1).exp() + LEAST_RIDGE * len(features)
-                by_features, by_ridge = _slopes(features.detach(), responses, ridge.detach())
-                prior = (TAILS + 1) * (logs[:-1].square() / (TAILS * SPREAD**2)).log1p().sum()
-                surrogate = (by_features * features).sum() + by_ridge * ridge + prior
-                (logs.grad,) = torch.autograd.grad(surrogate, logs)
-            adam.param_groups[0]["lr"] = RATE * min(1, 2 * (1 - step / steps))
+                features, responses = self._draw(inputs, generator, factors(even_share=0))
+                ridge = (2 * logs[ridge_index].double() - 1).exp() + LEAST_RIDGE * len(features)
+                by_features, by_ridge = surprise_slopes(
+                    features.detach(), responses, ridge.detach()
+                )
+                # This has the gradient of twice the surprise, though not its value.
+                surrogate = (by_features * features).sum() + by_ridge * ridge
+                objective = surrogate + self._prior_surprise(logs[:ridge_index])
+                (logs.grad,) = torch.autograd.grad(objective, logs)
+            # The rate falls to zero over the second half of the steps.
+            adam.param_groups[0]["lr"] = self.rate * min(1, 2 * (1 - step / steps))
             adam.step()
-        return factors(SHARED * (1 if self._labels else min(FEW / columns, 1) ** 2)).detach().cpu()
+        fade = 1 if self._on_labels else min(self.few_columns / columns, 1) ** 2
+        return factors(self.even_share * fade).detach().cpu()
+
+    def _prior_surprise(self, logs: Tensor) -> Tensor:
+        """Twice the negative log density, up to a constant."""
+        scaled = logs.square() / (self.prior_freedom * self.prior_width**2)
+        return (self.prior_freedom + 1) * scaled.log1p().sum()
+
+    def _surprise(self, inputs: Tensor) -> _Surprise:
+        features, responses = self._draw(inputs, fixed_stream(), factors=1.0)
+        rows = len(features)
+        left, singular_values, _ = torch.linalg.svd(features.double(), full_matrices=False)
+        eigenvalues = singular_values**2
+        three_a_decade = torch.logspace(0, 9, 28, device="cpu").to(eigenvalues)
+        ridges = LEAST_RIDGE * rows * three_a_decade[:, None]
+        explained = (eigenvalues / (eigenvalues + ridges)) @ (left.T @ responses).square()
+        misfits = (responses.square().sum(0) - explained).clamp(min=1e-300)
+        log_volumes = (eigenvalues / ridges).log1p().sum(1, keepdim=True)
+        # The noise of labels is known, and that of real targets is at its likeliest.
+        of_misfits = misfits if self._on_labels else rows * misfits.log()
+        surprises = (of_misfits + log_volumes).sum(1) / 2
+        best = int(surprises.argmin())
+        unexplained = float(misfits[best].mean().nan_to_num()) / rows
+        return _Surprise(nats=float(surprises[best]), unexplained=unexplained)
 
     def _draw(
         self, inputs: Tensor, generator: torch.Generator, factors: Tensor | float
     ) -> tuple[Tensor, Tensor]:
         """Centred features of unit variance, `[rows, particles]`, and their rows' responses."""
-        rows = torch.randperm(len(inputs), generator=generator, device="cpu")[:ROWS].to(
-            inputs.device
-        )
-        shape = PARTICLES, self._neuron.num_parameters(inputs.shape[1], 1) - 1
-        draws = torch.randn(shape, generator=generator, device="cpu").to(inputs)
-        features = self._neuron.hidden(draws, inputs[rows] * factors).T
-        roots = self._roots[rows].to(inputs)
-        features = roots * (features - (roots.square().T @ features) / roots.square().sum())
-        return features * (len(rows) / (features.square().sum() + 1e-30)).sqrt(), self._responses[
-            rows
-        ]
+        order = torch.randperm(len(inputs), generator=generator, device="cpu")
+        rows = order[:TRIAL_ROWS].to(inputs.device)
+        hidden_width = self._neuron.num_parameters(inputs.shape[1], 1) - 1
+        draws = torch.randn((TRIAL_PARTICLES, hidden_width), generator=generator, device="cpu")
+        features = self._neuron.hidden(draws.to(inputs), inputs[rows] * factors).T
+        roots = self._root_weights[rows].to(inputs)
+        centre = (roots.square().T @ features) / roots.square().sum()
+        features = roots * (features - centre)
+        to_unit_variance = (len(rows) / (features.square().sum() + 1e-30)).sqrt()
+        return features * to_unit_variance, self._responses[rows]
 
 
-def _slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
-    """Of twice the surprise, Σ_k n·log(y_kᵀ·A⁻¹·y_k) + log det A, with A = Φ·Φᵀ + ridge."""
-    (rows, count), outputs = features.shape, responses.shape[1]
-    tall = rows > count
-    gram = (features.T @ features if tall else features @ features.T).double()
-    gram.diagonal().add_(
-        ridge + 4 * math.sqrt(count) * torch.finfo(features.dtype).eps * gram.diagonal()
-    )
+def surprise_slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients by Φ and by the ridge of Σ_k n·log(y_kᵀ·A⁻¹·y_k) + log det A.
+
+    That is twice the surprise, with A = Φ·Φᵀ + ridge. It inverts the smaller Gram matrix of Φ.
+    """
+    rows, count = features.shape
+    outputs = responses.shape[1]
+    is_tall = rows > count
+    gram = (features.T @ features if is_tall else features @ features.T).double()
+    rounding = 4 * math.sqrt(count) * torch.finfo(features.dtype).eps
+    gram.diagonal().add_(ridge + rounding * gram.diagonal())
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
-    if tall:
+    # `solved` is A⁻¹·Φ, `duals` is A⁻¹·y, and `weights` are the regression's, Φᵀ·A⁻¹·y.
+    if is_tall:
         solved = features @ inverse.to(features)
         duals = (responses - solved @ (features.T @ responses.to(features))) / ridge
+        weights = solved.T @ responses.to(features)
     else:
-        solved, duals = inverse.to(features) @ features, inverse @ responses
-    weights = (features.T @ duals.to(features)) if not tall else solved.T @ responses.to(features)
+        solved = inverse.to(features) @ features
+        duals = inverse @ responses
+        weights = features.T @ duals.to(features)
     gains = rows / (ridge * duals.square().sum(0) + weights.square().sum(0) + 1e-300)
     by_features = 2 * (outputs * solved - (gains * duals).to(features) @ weights.T)
-    trace = inverse.trace() + (rows - len(gram)) / ridge
-    return by_features, outputs * trace - gains @ duals.square().sum(0)
+    trace_of_inverse = inverse.trace() + (rows - len(gram)) / ridge
+    by_ridge = outputs * trace_of_inverse - gains @ duals.square().sum(0)
+    return by_features, by_ridge

@@ -14,10 +14,12 @@ from torch_psdca.data.sample import with_copies_merged
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence import regularisation, relevance
-from torch_psdca.evidence.measuring import ROOM, WIDE, measured
+from torch_psdca.evidence.encoding import WIDE
+from torch_psdca.evidence.measuring import measured
 from torch_psdca.evidence.regularisation import Fit
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.neurons import Kind, Readout, kind_of
+from torch_psdca.solvers.automatic import ROOM, TRIAL_ROWS
 from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.solved.hidden import Hidden
 
@@ -146,7 +148,7 @@ class Selection:
                 standard, inputs, groups = shared, self._inputs(shared), torch.zeros_like(groups)
         if self.learnt or groups.max() >= len(rows):  # So many deviations would fit the noise.
             groups = torch.zeros_like(groups)
-        steps = relevance.STEPS // (
+        steps = relevance.Evidence.steps // (
             3 if roughly or (self._neuron().closed_form and not groups.any()) else 1
         )
         factors = evidence.deviations(inputs, groups, self.model.in_features, steps)
@@ -181,7 +183,7 @@ class Selection:
             return False
         evidence, inputs = self._evidence, [self._inputs(s) for s in (kept, fresh)]
         # The fresh one is fitted to these rows, and both are judged on random particles.
-        margin = DECISIVE + (self.model.in_features + min(len(inputs[0]), relevance.ROWS) / 25) / 2
+        margin = DECISIVE + (self.model.in_features + min(len(inputs[0]), TRIAL_ROWS) / 25) / 2
         return evidence.gain(*inputs) < margin
 
     def _merged(self) -> "Selection":
@@ -196,7 +198,7 @@ class Selection:
             origins = torch.arange(len(self.sample.loss), device="cpu")
         count, generator = int(origins.max()) + 1, torch.Generator().manual_seed(0)
         order = torch.randperm(count, generator=generator, device="cpu")
-        return order[origins] >= count * min(1 - HELD_OUT, relevance.ROWS / len(origins))
+        return order[origins] >= count * min(1 - HELD_OUT, TRIAL_ROWS / len(origins))
 
     def _hidden(self, standard: Standard) -> Hidden:
         neuron, inputs, basis = self._neuron(), self._inputs(standard), None

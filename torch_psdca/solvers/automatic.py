@@ -1,0 +1,63 @@
+"""What the evidence hands to a family, for it to choose its own scale under `scale="auto"`."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torch_psdca.data.standard import Standard
+from torch_psdca.data.training_set import TrainingSet
+
+# Settings are tried on a small network and a few rows. More of either see finer structure, in more
+# time. Under the fewest rows, trying says too little, and a default stands.
+TRIAL_PARTICLES = 256
+TRIAL_ROWS = 2000
+FEWEST_ROWS = 20
+
+# A bound lies so many times beyond the farthest ordinary value: that of a neuron on the targets,
+# and that to which outliers are drawn in.
+ROOM = 1.5
+# R grows by this times √K for K outputs, since gates shrink them and share out the particles.
+GATE_ROOM = 1.3
+
+
+class EvidenceFit(NamedTuple):
+    """What the marginal likelihood makes of a ridge regression on particles from the prior.
+
+    Attributes:
+        ridge: nλ2/R².
+        amplitude: The root mean square output weight that it expects.
+        output_weights: A factor on each output's loss, with which one ridge suits them all.
+        largest_prediction: Of that regression.
+        crowding: Its effective dimensions, over its particles.
+        most_ridge: The ridge under which a model with no intercept still reaches the best constant.
+    """
+
+    ridge: float
+    amplitude: float
+    output_weights: Tensor
+    largest_prediction: float
+    crowding: float
+    most_ridge: float
+
+
+class TrialRows(NamedTuple):
+    """The raw `sample` that settings are chosen on, and its standardised `inputs`.
+
+    With a `basis`, the inputs are in that basis, with a column of ones.
+    """
+
+    sample: TrainingSet
+    inputs: Tensor
+    basis: Tensor | None
+
+
+class Scaled(NamedTuple):
+    """A standardisation with its R. The `work` is in single-particle gradients on the sample."""
+
+    standard: Standard
+    work: float = 0.0
+
+
+def gate_room(outputs: int) -> float:
+    return GATE_ROOM * math.sqrt(outputs) if outputs > 1 else 1
