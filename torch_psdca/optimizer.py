@@ -308,7 +308,7 @@ class PSDCA(torch.optim.Optimizer):
     def log(self, writer: "SummaryWriter") -> None:
         """Write the current values to TensorBoard, with the epoch as the step, once an epoch."""
         if self._run.ranks.rank == 0:
-            self._logbook.write(writer, self._run, self._record())
+            self._logbook.write(writer, self._run.state, self._record())
 
     def gather(self) -> MeanFieldNet:
         """A new model with the particles of all ranks. Every rank must call it, and gets one."""

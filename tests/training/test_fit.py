@@ -1,3 +1,6 @@
+import pickle
+from dataclasses import FrozenInstanceError
+
 import pytest
 import torch
 
@@ -15,6 +18,16 @@ def test_the_result_covers_one_call_and_a_second_soon_stops():
     epochs = [record.epoch for record in first.history + second.history]
     assert epochs == list(range(1, first.epochs + second.epochs + 1))
     assert second.gap == second.history[-1].duality_gap == optimizer.duality_gap()
+
+
+def test_the_result_and_its_records_are_frozen_and_pickle_whole():
+    result = fit_briefly(build()[1], 2)
+    record = result.history[-1]
+    assert (record.phase, record.validation_loss) == ("reweight", None)
+    assert pickle.loads(pickle.dumps(result)) == result
+    for frozen, name in ((result, "converged"), (record, "phase")):
+        with pytest.raises(FrozenInstanceError):
+            setattr(frozen, name, None)
 
 
 def test_tol_stops_at_the_first_gap_under_it():
@@ -62,7 +75,6 @@ def test_the_history_and_the_bar_name_the_phase(capsys):
     history = build(sample(400))[1].fit().history
     assert (history[0].phase, history[-1].phase) == ("travel", "reweight")
     assert "reweight" in capsys.readouterr().err
-    assert len(history[0]) == 9  # Programs unpack it.
 
 
 def test_fit_and_step_take_the_same_path():

@@ -9,7 +9,17 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tests.support import assert_same_bits, build, events, fit_briefly, sample, snapshot
 from torch_psdca import MeanFieldNet
-from torch_psdca.training.record import Record
+
+TAGS = (
+    "duality_gap",
+    "gap_floor",
+    "loss",
+    "dual_rise",
+    "effective_sample_size",
+    "active_particles",
+    "acceptance_rate",
+    "gradient_evaluations",
+)
 
 
 def curves(folder):
@@ -22,7 +32,7 @@ def test_fit_logs_its_history(tmp_path):
         history = fit_briefly(build()[1], 5, writer=writer).history
     assert curves(tmp_path) == {
         tag: [(record.epoch, pytest.approx(getattr(record, tag))) for record in history]
-        for tag in Record._fields[1:]
+        for tag in TAGS
     }
     weights, duals = (events(tmp_path).Histograms(tag) for tag in ("weights", "duals"))
     assert weights[-1].histogram_value.sum == pytest.approx(1)

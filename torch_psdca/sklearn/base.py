@@ -141,7 +141,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raw, rows.standard.maps if rows.standard else self.model_.standardisation, len(y)
         )
         self.lambda1_, self.lambda2_ = (optimizer.param_groups[0][f"lambda{k}"] for k in (1, 2))
-        self.scale_, (self.converged_, self.n_iter_, self.duality_gap_, _) = model.scale, result
+        self.scale_ = model.scale
+        self.converged_ = result.converged
+        self.n_iter_ = result.epochs
+        self.duality_gap_ = result.gap
         return optimizer
 
     def _describe(self, raw: bool, maps: Any, rows: int) -> None:

@@ -11,7 +11,7 @@ from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.endings import LastIterate, Progress
-from torch_psdca.training.record import FitResult, Record, Validated
+from torch_psdca.training.record import FitResult, Record
 from torch_psdca.training.reporting import Report
 from torch_psdca.training.run import Run
 
@@ -77,7 +77,7 @@ class Fit:
         save(Progress(finished=True))
         return self._result(history)
 
-    def _record(self) -> Record | Validated:
+    def _record(self) -> Record:
         run, record = self.run, self.run.record(self.settings()[0])
         if self.validation is None:
             return record
@@ -87,10 +87,13 @@ class Fit:
             self._held_out[key] = self.validation.held_out(run.standard)
         rows = self._held_out[key]
         predictions = rows.predicted(run.model if run.ranks.size == 1 else run.whole_model())
-        scores = rows.mean_loss(predictions), rows.accuracy(predictions)
-        return Validated._make([*record, *scores]).in_phase(record.phase)
+        return replace(
+            record,
+            validation_loss=rows.mean_loss(predictions),
+            validation_accuracy=rows.accuracy(predictions),
+        )
 
-    def _result(self, history: list[Record | Validated]) -> tuple[FitResult, str | None]:
+    def _result(self, history: list[Record]) -> tuple[FitResult, str | None]:
         state, solver, (problem, lr) = self.run.state, self.run.solver, self.settings()
         cause = self.run.obstacle(problem) if lr else "lr=0 leaves the duals alone. Set it to 1"
         if solver.converged(state, self.tol):
@@ -101,4 +104,6 @@ class Fit:
                 f"{state.info.gap:.2g} and its Monte Carlo floor is {state.info.floor:.2g}. "
                 + (cause or solver.advice(state, self.tol, self.max_epochs, lr))
             )
-        return FitResult(warning is None, len(history), state.info.gap, history), warning
+        return FitResult(
+            converged=warning is None, epochs=len(history), gap=state.info.gap, history=history
+        ), warning

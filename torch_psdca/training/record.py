@@ -1,62 +1,44 @@
 """What training reports."""
 
-from typing import NamedTuple, Self
+from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 
-class _Scalars(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One epoch's values, as `docs/reference/tensorboard.md` describes them.
+
+    The validation scores are None without held-out rows, and the accuracy also without labels.
+    """
+
     epoch: int
+    phase: str
     duality_gap: float
     gap_floor: float
     loss: float
-    dual_rise: float
+    dual_rise: float = 0.0
     effective_sample_size: float
     active_particles: int
     acceptance_rate: float
     gradient_evaluations: float
+    validation_loss: float | None = None
+    validation_accuracy: float | None = None
+
+    def scalars(self) -> dict[str, float]:
+        """Those that go to TensorBoard, by their tags."""
+        measured = {name: value for name, value in asdict(self).items() if value is not None}
+        del measured["epoch"], measured["phase"]
+        return measured
 
 
-class _Phased:
-    """The phase stands beside the tuple, whose length is public."""
-
-    phase = ""
-
-    def in_phase(self, phase: str) -> Self:
-        self.phase = phase
-        return self
-
-
-class Record(_Scalars, _Phased):
-    """One epoch's values. All but `epoch` and `phase` go to TensorBoard, under these names."""
-
-
-class _Scores(NamedTuple):
-    epoch: int
-    duality_gap: float
-    gap_floor: float
-    loss: float
-    dual_rise: float
-    effective_sample_size: float
-    active_particles: int
-    acceptance_rate: float
-    gradient_evaluations: float
-    validation_loss: float
-    validation_accuracy: float | None
-
-
-class Validated(_Scores, _Phased):
-    """A `Record`, and the scores on `fit`'s held-out rows. The accuracy is None without labels."""
-
-
-class FitResult(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class FitResult:
     """`epochs` and `history` cover this call of `fit`. `gap` is the last epoch's."""
 
     converged: bool
     epochs: int
     gap: float
-    history: list[Record | Validated]
-
-    def __repr__(self) -> str:
-        return f"FitResult(converged={self.converged}, epochs={self.epochs}, gap={self.gap:.3g})"
+    history: list[Record] = field(repr=False)
 
 
 class PathPoint(NamedTuple):

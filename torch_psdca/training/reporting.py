@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from torch_psdca.progress import progress
-from torch_psdca.training.record import Record, Validated
+from torch_psdca.solvers.state import State
+from torch_psdca.training.record import Record
 from torch_psdca.training.run import Run
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-MARK = "gap_floor"  # Written first in each epoch. A user may log a `loss` too, but not this.
+# The tag by which a folder's epochs are recognised. It is written first, and no user logs it.
+MARK = "gap_floor"
 
 
 class Report(NamedTuple):
     """`epoch` shows and logs a new record, `log` only logs one, and `flush` writes the log out."""
 
-    epoch: Callable[[Record | Validated], None]
-    log: Callable[[Record | Validated], None]
+    epoch: Callable[[Record], None]
+    log: Callable[[Record], None]
     flush: Callable[[], None]
 
 
@@ -31,9 +33,9 @@ def reporter(
     """Only rank 0 reports."""
     leads = run.ranks.rank == 0
 
-    def log(record: Record | Validated) -> None:
+    def log(record: Record) -> None:
         if leads and writer is not None and logbook is not None:
-            logbook.write(writer, run, record)
+            logbook.write(writer, run.state, record)
 
     def flush() -> None:
         if leads and writer is not None:
@@ -42,7 +44,7 @@ def reporter(
     # A fit stops by itself, so a bar towards max_epochs would promise the wrong time.
     with progress(shown and leads, desc="PSDCA", unit=" epochs") as bar:
 
-        def epoch(record: Record | Validated) -> None:
+        def epoch(record: Record) -> None:
             bar.set_postfix_str(
                 f"{record.phase}, gap={record.duality_gap:.1e}, floor={record.gap_floor:.1e}, "
                 f"loss={record.loss:.3g}, particles={record.active_particles}",
@@ -51,8 +53,38 @@ def reporter(
             bar.update()
             log(record)
 
-        yield Report(epoch, log, flush)
+        yield Report(epoch=epoch, log=log, flush=flush)
     flush()
+
+
+class _Folder(NamedTuple):
+    """What a writer's folder held: the steps and values of MARK, and all its tags and steps."""
+
+    marks: frozenset[tuple[int, float]] = frozenset()
+    entries: frozenset[tuple[str, int]] = frozenset()
+
+    @staticmethod
+    def of(writer: "SummaryWriter") -> "_Folder":
+        # Imported here, because TensorBoard is slow to import and most runs never read it back.
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        writer.flush()
+        everything = {"scalars": 0, "histograms": 0}
+        events = EventAccumulator(str(writer.log_dir), everything, purge_orphaned_data=False)
+        tags = events.Reload().Tags()
+        scalars = {tag: events.Scalars(tag) for tag in tags["scalars"]}
+        histograms = {tag: events.Histograms(tag) for tag in tags["histograms"]}
+        series = [*scalars.items(), *histograms.items()]
+        return _Folder(
+            marks=frozenset((event.step, event.value) for event in scalars.get(MARK, [])),
+            entries=frozenset((tag, event.step) for tag, found in series for event in found),
+        )
+
+    def entries_of(self, record: Record) -> set[tuple[str, int]]:
+        """The tags that this very epoch has here already, each with its step."""
+        if (record.epoch, float(np.float32(record.gap_floor))) not in self.marks:
+            return set()
+        return {(tag, step) for tag, step in self.entries if step == record.epoch}
 
 
 class Logbook:
@@ -65,39 +97,26 @@ class Logbook:
     def __init__(self, resumed: bool = False) -> None:
         self.resumed = resumed
         self._writer: SummaryWriter | None = None
+        self._folder = _Folder()
+        self._logged: set[tuple[str, int]] = set()
 
     def __reduce__(self) -> tuple[type, tuple[bool]]:
         return Logbook, (self.resumed,)  # A writer cannot be copied.
 
-    def write(self, writer: "SummaryWriter", run: Run, record: Record | Validated) -> None:
+    def write(self, writer: "SummaryWriter", state: State, record: Record) -> None:
         if writer is not self._writer:
-            self._writer, self._logged = writer, set[tuple[str, int]]()
-            self._marks, self._earlier = _logged(writer) if self.resumed else (set(), set())
-        scalars, step = {MARK: None} | record._asdict() | {"epoch": None}, record.epoch
-        if (step, float(np.float32(record.gap_floor))) in self._marks:
-            self._logged |= {entry for entry in self._earlier if entry[1] == step}
-        weights = {"weights": run.state.weights.values} if step else {}
-        histograms = weights | {"duals": run.state.duals}
-        for add, entries in ((writer.add_scalar, scalars), (writer.add_histogram, histograms)):
-            for tag, value in entries.items():
-                if value is not None and (tag, step) not in self._logged:
-                    add(tag, value, step)
-                    self._logged.add((tag, step))
+            self._writer = writer
+            self._folder = _Folder.of(writer) if self.resumed else _Folder()
+            self._logged = set()
+        self._logged |= self._folder.entries_of(record)
+        self._add(writer.add_scalar, MARK, record.gap_floor, record.epoch)
+        for tag, value in record.scalars().items():
+            self._add(writer.add_scalar, tag, value, record.epoch)
+        if record.epoch:
+            self._add(writer.add_histogram, "weights", state.weights.values, record.epoch)
+        self._add(writer.add_histogram, "duals", state.duals, record.epoch)
 
-
-def _logged(writer: "SummaryWriter") -> tuple[set[tuple[int, float]], set[tuple[str, int]]]:
-    """The steps and values of MARK in the writer's folder, and all its tags and steps."""
-    # Imported here, because TensorBoard is slow to import and most runs never read it back.
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    writer.flush()
-    everything = {"scalars": 0, "histograms": 0}
-    events = EventAccumulator(str(writer.log_dir), everything, purge_orphaned_data=False).Reload()
-    found = {
-        (tag, event.step)
-        for kind, read in (("scalars", events.Scalars), ("histograms", events.Histograms))
-        for tag in events.Tags()[kind]
-        for event in read(tag)
-    }
-    marks = events.Scalars(MARK) if MARK in events.Tags()["scalars"] else []
-    return {(event.step, event.value) for event in marks}, found
+    def _add(self, add: Callable[..., None], tag: str, value: object, step: int) -> None:
+        if (tag, step) not in self._logged:
+            add(tag, value, step)
+            self._logged.add((tag, step))

@@ -215,7 +215,8 @@ class Run:
             active_particles=self.state.active,
             acceptance_rate=state.info.acceptance,
             gradient_evaluations=state.work,
-        ).in_phase(state.phase)
+            phase=state.phase,
+        )
 
     def _mean_loss(self, problem: Problem[Any], state: State) -> Tensor:
         return problem.mean(problem.loss.value(self.solver.predictions(problem, state)))
