@@ -17,8 +17,9 @@ from torch_psdca.data import loaders
 from torch_psdca.data.arrays import row_indices
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
+from torch_psdca.deployment.calibration import predictive
 from torch_psdca.deployment.compression import compress
-from torch_psdca.deployment.predictive import Predictive, predictive
+from torch_psdca.deployment.predictive import Predictive
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.network.neurons import kind_of
@@ -39,7 +40,7 @@ from torch_psdca.training.fit import Fit
 from torch_psdca.training.path import Walk
 from torch_psdca.training.record import FitResult, PathResult, Record
 from torch_psdca.training.reporting import Logbook, reporter
-from torch_psdca.training.run import Run
+from torch_psdca.training.run import Hyperparameters, Run
 from torch_psdca.training.start import draw_seeds, started
 
 if TYPE_CHECKING:
@@ -298,7 +299,9 @@ class PSDCA(torch.optim.Optimizer):
                 By default each training row's residual is taken as if it had been left out.
         """
         with plain_mode(self._run.model):
-            return predictive(self._trained("predictive"), self._settings()[:2], validation)
+            return predictive(
+                self._trained("predictive"), Hyperparameters(*self._settings()), validation
+            )
 
     def compress(self, width: int) -> nn.Sequential:
         """Stock layers with only `width` hidden units, fitted to the model on the training rows."""

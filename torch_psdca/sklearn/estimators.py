@@ -9,7 +9,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from torch_psdca.arguments import non_negative
-from torch_psdca.deployment.predictive import FEWEST_ROWS
+from torch_psdca.deployment.calibration import FEWEST_ROWS
 from torch_psdca.sklearn.base import Array, Estimator
 
 

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,14 @@ from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.context import require_full_precision
 from torch_psdca.training.record import Record
 from torch_psdca.training.writing import Writer
+
+
+class Hyperparameters(NamedTuple):
+    """What a user may change between steps, in `param_groups`."""
+
+    lambda1: float
+    lambda2: float
+    lr: float = 1.0
 
 
 class Run:

@@ -1,0 +1,180 @@
+"""Makes a run's `Predictive`: the model's variance from its rows, and the noise from residuals."""
+
+import copy
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.weights import Weights
+from torch_psdca.data import loaders
+from torch_psdca.data.sample import with_copies_merged
+from torch_psdca.data.standard import Standard
+from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.deployment.predictive import LabelPredictive, Predictive
+from torch_psdca.losses import RowLoss
+from torch_psdca.network.model import MeanFieldNet, standard_outputs
+from torch_psdca.network.neurons import kind_of
+from torch_psdca.training.run import Hyperparameters, Run
+
+COVERED = 0.9  # The noise is set so that a band for this share of the targets holds that share.
+FEWEST_ROWS = 10  # With fewer, not even the largest residual covers that share.
+# The variance rests on so many particles, over √K. More resolve more directions, in a module that
+# grows with their square.
+PARTICLES = 512
+# A run measures its response: how far a prediction follows its own target as all particles move.
+MOST_RESPONSE = 1.2  # A run that measures more is still drifting.
+OVERLAP = 0.5  # The response counts this share of the leverage too.
+UNSEEN = 1.25  # A factor on the rest of it, for fluctuations too slow for a window to see.
+
+
+class _Scored(NamedTuple):
+    """Standardised rows, with the model's outputs on them and their targets."""
+
+    inputs: Tensor
+    outputs: Tensor
+    targets: Tensor
+    loss: RowLoss
+
+    @staticmethod
+    def of(raw: TrainingSet, model: MeanFieldNet) -> "_Scored":
+        standard = Standard.of(model)
+        rows = raw if standard is None else standard.apply(raw, training=False)
+        inputs = rows.inputs.whole().to(model.particles)
+        targets = raw.loss.targets
+        if standard is not None and raw.loss.real:
+            targets = standard.targets(targets)
+        outputs = standard_outputs(model, inputs).cpu().double()
+        return _Scored(inputs=inputs, outputs=outputs, targets=targets, loss=rows.loss)
+
+
+def predictive(
+    run: Run, hyperparameters: Hyperparameters, validation: loaders.Data | None
+) -> Predictive:
+    given = run.source.given.loss
+    if not (given.real or given.base.on_labels):
+        raise ValueError(
+            "predictive is for labels, or for real targets with a loss that is least at the "
+            "target. For counts, the model's outputs give the distribution already"
+        )
+    model = copy.deepcopy(run.whole_model())
+    particles = _fair_sample(
+        model,
+        model.out_features if kind_of(model.neuron).has_output_weights else 0,
+        hyperparameters,
+    )
+    backbone = None if run.source.backbone is None else _copied(run.source.backbone)
+    sample = run.sample(run.source.rows())
+    rows = _Scored.of(with_copies_merged(sample), model)
+    # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
+    rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
+    curvatures = rows.loss.curvature(rows.outputs)
+
+    if given.real:
+        result = Predictive(model, backbone, particles)
+        # A loss that is flat at the target curves at the predictions, and Huber's the other way.
+        curvatures = curvatures.maximum(rows.loss.curvature(rows.targets))
+        units = curvatures.mean(0)
+    else:
+        result = LabelPredictive(model, backbone, particles)
+        result.exclusive = given.base.coupled
+        units = torch.full_like(curvatures[0], rows.loss.mean_factor)
+    ridge = len(rows.inputs) * hyperparameters.lambda2
+    result.whitening.copy_(_whitening(result, rows.inputs, curvatures, ridge))
+    result.whitening.mul_((units / rows_per_sampled).sqrt().to(rows.inputs)[:, None, None])
+    if not given.real:
+        return result
+
+    if validation is None:
+        response = min(run.state.info.response, MOST_RESPONSE)
+        _calibrate_on_training_rows(result, rows, curvatures / units, response)
+    else:
+        held_out = _Scored.of(run.source.other(validation).rows(), model)
+        widening = (1 + result.variance(held_out.inputs).cpu()).sqrt()
+        _calibrate(result, held_out, widening, trust=1)
+    return result
+
+
+def _fair_sample(model: MeanFieldNet, integrated: int, hyperparameters: Hyperparameters) -> Tensor:
+    """Equally weighted particles, whose last `integrated` parameters have their full size."""
+    generator = fixed_stream()
+    count = min(int(PARTICLES / math.sqrt(model.out_features)), model.num_particles)
+    log_weights = model.log_weights.cpu().double().log_softmax(0)
+    # Shuffled, since rows may repeat the particles in turn.
+    order = torch.randperm(len(log_weights), generator=generator, device="cpu")
+    chosen = order[Weights(log_weights[order]).select(count, generator)]
+    particles = model.particles.detach()[chosen]
+    if integrated:  # They vary around their means, by the prior.
+        prior_variance = hyperparameters.lambda2 / (2 * hyperparameters.lambda1)
+        sizes = (particles[:, -integrated:].square() + prior_variance).sqrt()
+        sizes[::2] *= -1
+        particles[:, -integrated:] = sizes
+    return particles
+
+
+def _whitening(result: Predictive, inputs: Tensor, curvatures: Tensor, ridge: float) -> Tensor:
+    """The inverse Cholesky factor of Φᵀ·ℓ″·Φ + ridge, for each output."""
+    identity = torch.eye(len(result.particles), dtype=torch.float64, device="cpu")
+    gram = ridge * identity.repeat(curvatures.shape[1], 1, 1)
+    length = result.rows_at_once
+    for rows, curvature in zip(inputs.split(length), curvatures.split(length), strict=True):
+        features = result.features(rows).cpu().double() * curvature.T[:, None].sqrt()
+        gram.baddbmm_(features, features.mT)
+    gram += 1e-12 * gram.diagonal(dim1=1, dim2=2).diag_embed()  # Against rounding.
+    factor = torch.linalg.cholesky(gram)
+    whitening: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return whitening
+
+
+def _calibrate_on_training_rows(
+    result: Predictive, rows: _Scored, row_weights: Tensor, response: float
+) -> None:
+    """Each residual is taken as it would be if its row had been left out."""
+    leverage = (row_weights * result.variance(rows.inputs).cpu()).nan_to_num()
+    widening = (1 - leverage).clamp(min=torch.finfo(rows.inputs.dtype).eps).sqrt()
+    if response:  # The leverage misses most of what moving all the particles can fit.
+        widening = widening / (UNSEEN * (response - OVERLAP * leverage.mean(0))).exp()
+    _calibrate(result, rows, widening, trust=1 / (1 + response**2))
+
+
+def _calibrate(result: Predictive, rows: _Scored, widening: Tensor, trust: float) -> None:
+    """Set the noise and its shape. `widening` is each residual's deviation over the noise's."""
+    count = len(rows.inputs)
+    if count < FEWEST_ROWS:
+        raise ValueError(
+            f"predictive needs at least {FEWEST_ROWS} rows to calibrate on, but got {count}"
+        )
+    sizes = (rows.outputs - rows.targets).abs() / widening
+    described = torch.cat([rows.inputs.cpu().double(), rows.outputs], 1)
+    scores = sizes / result.shape.fit(described, _groups(result.model), sizes, trust)
+    # The root mean square would be the likeliest σ, but heavy tails make its intervals too wide.
+    # A new row falls under the k-th of n scores with a chance of k/(n + 1).
+    half_width = scores.quantile((COVERED * (count + 1) - 1) / (count - 1), dim=0)
+    noise = half_width / round(NormalDist().inv_cdf((1 + COVERED) / 2), 3)
+    if result.model.standardisation is not None:
+        noise = noise * result.model.standardisation.output_spread.cpu()
+    result.noise.copy_(noise.clamp(min=torch.finfo(result.noise.dtype).tiny))
+
+
+def _groups(model: MeanFieldNet) -> Tensor:
+    """For each standardised input its column, and then a group for each output."""
+    maps = model.standardisation
+    if maps is None or maps.encoding is None:
+        columns = torch.arange(model.in_features, device="cpu")
+    else:
+        columns = maps.encoding.columns().cpu()
+    outputs = model.in_features + torch.arange(model.out_features, device="cpu")
+    return torch.cat([columns, outputs])
+
+
+def _copied(backbone: nn.Module) -> nn.Module:
+    """`weight_norm` leaves computed weights on a layer, which `deepcopy` refuses."""
+    detached = {}
+    for layer in backbone.modules():
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                detached[id(value)] = value.detach().clone()
+    return copy.deepcopy(backbone, detached)
