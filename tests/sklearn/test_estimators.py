@@ -15,13 +15,14 @@ from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from benchmarks.small_problems import Small
 from tests.data.test_frames import table
-from tests.support import sine
+from tests.support import WAVE, rms, sine
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-QUICK = {"num_particles": 100, "lambda2": 0.1, "max_epochs": 2}
+QUICK = {"neuron": None, "num_particles": 100, "lambda2": 0.1, "max_epochs": 2}
 EXPECTED_FAILURES = dict.fromkeys(
     (f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")),
     "A weighted fit and one on repeated rows agree to Monte Carlo error, not to 1e-7.",
@@ -144,7 +145,8 @@ def test_masked_values_are_missing_or_for_the_bounded_model_named():
 
 def test_the_settings_of_a_bounded_fit_give_it_again():
     x, y = (values.numpy() for values in sine())
-    first = MeanFieldRegressor(num_particles=200, scale=5.0, random_state=0).fit(x, y)
+    first = MeanFieldRegressor(neuron="tanh", num_particles=200, scale=5.0, random_state=0)
+    first.fit(x, y)
     again = clone(first).set_params(lambda1=first.lambda1_, lambda2=first.lambda2_).fit(x, y)
     assert repr(first.model_.neuron) == "'tanh'"
     assert (again.predict(x) == first.predict(x)).all()
@@ -163,7 +165,9 @@ def test_sparse_rows_give_what_dense_ones_do():
     np.testing.assert_allclose(model.fit(csr_array(x), y).predict(csr_array(x)), dense)
 
 
-@pytest.mark.parametrize("settings", [{}, {"lambda2": 0.01}], ids=["relu", "bounded"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"neuron": "tanh", "lambda2": 0.01}], ids=["relu", "bounded"]
+)
 def test_a_warm_start_is_near_after_one_epoch(settings):
     x, y = (values.numpy() for values in sine(220))
     model = MeanFieldRegressor(num_particles=300, random_state=0, warm_start=True, **settings)
@@ -171,7 +175,46 @@ def test_a_warm_start_is_near_after_one_epoch(settings):
     assert model.set_params(max_epochs=1).fit(x, y).score(x, y) > 0.98
     assert model.model_.particles[:, :-2].square().mean() == pytest.approx(float(before), rel=0.3)
     with pytest.raises(ValueError, match="warm_start needs"):
+        model.set_params(neuron="gated").fit(x, y)
+    with pytest.raises(ValueError, match="warm_start needs"):
+        model.set_params(neuron=settings.get("neuron", "relu"), num_particles=200).fit(x, y)
+
+
+def test_a_warm_start_needs_the_same_outputs():
+    x, y = (values.numpy() for values in sine())
+    model = MeanFieldRegressor(**QUICK, warm_start=True).fit(x, np.c_[y, y, y])
+    with pytest.raises(ValueError, match="warm_start needs"):
         model.fit(x, np.c_[y, y])
+
+
+@pytest.mark.parametrize("neuron", ["relu", "tanh", "gated"])
+@pytest.mark.parametrize("given", [{"scale": 4.0}, {"lambda1": 0.02}, {"lambda2": 0.03}], ids=str)
+def test_a_given_setting_is_kept_and_the_model_stays_the_neurons_on_raw_rows(neuron, given):
+    x, y = (50 + 10 * values.double().numpy() for values in sine())
+    model = MeanFieldRegressor(neuron=neuron, num_particles=64, max_epochs=2, **given).fit(x, y)
+    assert model.model_.neuron.name == neuron
+    assert {name: getattr(model, f"{name}_") for name in given} == given
+    assert (model.model_(x)[:, 0].numpy() == model.predict(x)).all()
+
+
+def test_a_bounded_model_reaches_the_optimum_of_its_standardised_rows():
+    x, y = WAVE.x.double(), WAVE.y.double()
+    standard_x, standard_y = ((v - v.mean()) / v.std(correction=0) for v in (x, y))
+    exact = Small(2 * standard_x, standard_y, "squared", 0.01, 0.02, scale=3.0)
+    settings = {"scale": 3.0, "lambda1": 0.01, "lambda2": 0.02}
+    model = MeanFieldRegressor(neuron="tanh", num_particles=2000, random_state=0, **settings)
+    predictions = torch.tensor(model.fit(100 * x + 7, 5 * y).predict(100 * x + 7)) / 5
+    assert rms((predictions - y.mean()) / y.std(correction=0) - exact.predictions) < 0.02
+
+
+def test_a_pickle_from_before_neuron_keeps_the_model_that_its_settings_chose():
+    for settings, neuron in (({}, "relu"), ({"lambda2": 0.1}, None)):
+        old = MeanFieldRegressor(**settings)
+        del old.neuron
+        assert (
+            pickle.loads(pickle.dumps(old)).get_params()
+            == old.__class__(neuron=neuron, **settings).get_params()
+        )
 
 
 @pytest.mark.parametrize("shuffled", ["y", "sample_weight"])

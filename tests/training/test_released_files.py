@@ -10,7 +10,6 @@ import torch
 from tests.fixtures.cases import RELEASES
 from tests.support import ROOT, assert_same_bits, fit_briefly, rms
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.sklearn import base as estimators
 from torch_psdca.storage import schema
 
 FOLDER = ROOT / "tests/fixtures"
@@ -145,13 +144,11 @@ def test_a_pickled_estimator_predicts_and_fits_again(release, name):
     torch.testing.assert_close(torch.tensor(outputs), known["predictions"])
     if "std" in known:
         torch.testing.assert_close(torch.tensor(estimator.predict(x, True)[1]), known["std"])
+    assert not hasattr(estimator, "scaler_")
+    if name == "regressor":
+        assert (estimator.model_(known["x"])[:, 0].numpy() == outputs).all()
     score = estimator.score(x, y)
     assert estimator.fit(x, y).score(x, y) > score - 0.05
-
-
-def test_a_pickled_estimator_does_not_depend_on_todays_constants(monkeypatch):
-    monkeypatch.setattr(estimators, "REACH", 2.5)
-    test_a_pickled_estimator_predicts_and_fits_again(OLDER, "regressor")
 
 
 def test_the_stored_names_are_those_of_format_4():

@@ -10,20 +10,23 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from torch_psdca.arguments import non_negative
 from torch_psdca.deployment.calibration import FEWEST_ROWS
+from torch_psdca.deployment.predictive import Predictive
+from torch_psdca.network.neurons import Neuron
 from torch_psdca.sklearn.base import Array, Estimator
 
 
 class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
     """A mean-field network for one or several real targets.
 
-    It takes a table as it is, and chooses all settings. With `scale` or a λ given, it fits bounded
-    neurons to standardised numbers. `loss` is "squared" or "huber".
+    With the default `neuron` it takes a table as it is. It chooses every setting that is not given.
+    `loss` is "squared" or "huber".
     """
 
     def __init__(
         self,
         *,
         loss: str = "squared",
+        neuron: str | Neuron | None = "relu",
         num_particles: int | None = 1000,
         scale: float | None = None,
         lambda1: float | None = None,
@@ -35,6 +38,7 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
         warm_start: bool = False,
     ) -> None:
         super().__init__(
+            neuron=neuron,
             num_particles=num_particles,
             scale=scale,
             lambda1=lambda1,
@@ -50,27 +54,28 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if self.loss not in ("squared", "huber"):
             raise ValueError(f'loss must be "squared" or "huber", got {self.loss!r}')
-        X, y, weights = self._checked(X, y, sample_weight, multi_output=True, y_numeric=True)
-        self._target_shape, y = y.shape[1:], y.reshape(len(y), -1).astype(np.float64)
-        optimizer, self._predictive = self._fit(X, y, weights, self.loss, y.shape[1]), None
-        if np.count_nonzero(weights) >= FEWEST_ROWS:
+        rows = self._checked(X, y, sample_weight, multi_output=True, y_numeric=True)
+        targets = rows.y.reshape(len(rows.y), -1).astype(np.float64)
+        optimizer = self._fit(rows._replace(y=targets), self.loss, outputs=targets.shape[1])
+        self._target_shape = rows.y.shape[1:]
+        self._predictive: Predictive | None = None
+        if np.count_nonzero(rows.weights) >= FEWEST_ROWS:
             self._predictive = optimizer.predictive().cpu().double()
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """With `return_std`, also the deviation of the target, which includes its noise."""
         inputs = self._inputs(X)
-        shape, factor, centre = (-1, *self._target_shape), 1.0, 0.0
-        if not self._raw:
-            scaler = self.target_scaler_
-            factor, centre = self._target_varied * scaler.scale_, scaler.mean_
         if not return_std:
-            targets: Array = (centre + factor * self.model_(inputs).numpy()).reshape(shape)
-            return targets
+            return self._shaped(self.model_(inputs))
         if self._predictive is None:
             raise ValueError(f"return_std needs a fit on at least {FEWEST_ROWS} rows. Fit again")
-        means, deviations = (factor * values.numpy() for values in self._predictive(inputs))
-        return (centre + means).reshape(shape), deviations.reshape(shape)
+        means, deviations = self._predictive(inputs)
+        return self._shaped(means), self._shaped(deviations)
+
+    def _shaped(self, outputs: torch.Tensor) -> Array:
+        """As the targets were given."""
+        return outputs.numpy().reshape(-1, *self._target_shape)
 
 
 class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -80,13 +85,10 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     classes to weights.
     """
 
-    # Those of a pickle which holds none.
-    class_weight: str | dict[Any, float] | None = None
-    _weighted: Array | slice = slice(None)
-
     def __init__(
         self,
         *,
+        neuron: str | Neuron | None = "relu",
         num_particles: int | None = 1000,
         scale: float | None = None,
         lambda1: float | None = None,
@@ -99,6 +101,7 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         warm_start: bool = False,
     ) -> None:
         super().__init__(
+            neuron=neuron,
             num_particles=num_particles,
             scale=scale,
             lambda1=lambda1,
@@ -112,25 +115,24 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y, weights = self._checked(X, y, sample_weight)
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
-        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
-            weights = weights / np.bincount(labels, weights).clip(min=1e-300)[labels]
-        else:
-            factors = compute_class_weight(self.class_weight, classes=classes, y=y)
-            weights = (
-                weights * np.array([non_negative("a class_weight", f) for f in factors])[labels]
-            )
+        rows = self._checked(X, y, sample_weight)
+        check_classification_targets(rows.y)
+        classes, labels = np.unique(rows.y, return_inverse=True)
+        weights = self._with_class_weights(rows.weights, classes, labels)
         weighted = np.unique(labels[weights > 0])
         if len(weighted) < 2:
             raise ValueError(
                 f"y has {'one class' if len(weighted) else 'no class'} with any weight, "
                 f"{classes[weighted].tolist()}. A classifier needs at least two"
             )
-        loss, outputs = ("logistic", 1) if len(weighted) == 2 else ("cross_entropy", len(weighted))
-        self._fit(X, np.searchsorted(weighted, labels), weights, loss, outputs)
-        self.classes_, self._weighted = classes, weighted
+        # The model has outputs only for the classes that have any weight.
+        rows = rows._replace(y=np.searchsorted(weighted, labels), weights=weights)
+        if len(weighted) == 2:
+            self._fit(rows, "logistic", outputs=1)
+        else:
+            self._fit(rows, "cross_entropy", outputs=len(weighted))
+        self.classes_ = classes
+        self._weighted = weighted
         return self
 
     def decision_function(self, X: Any) -> Array:
@@ -148,12 +150,22 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         labels: Array = self.classes_[best]
         return labels
 
+    def _with_class_weights(self, weights: Array, classes: Array, labels: Array) -> Array:
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            totals = np.bincount(labels, weights).clip(min=np.finfo(float).tiny)
+            balanced: Array = weights / totals[labels]
+            return balanced
+        given = compute_class_weight(self.class_weight, classes=classes, y=classes[labels])
+        factors = np.array([non_negative("a class_weight", factor) for factor in given])
+        weighted: Array = weights * factors[labels]
+        return weighted
+
     def _logits(self, X: Any) -> torch.Tensor:
         """A class with no weight keeps its column, at a probability of 0."""
         inputs = self._inputs(X)
         outputs = self.model_(inputs)
+        if outputs.shape[1] == 1:  # It is the second class's logit against the first.
+            outputs = torch.nn.functional.pad(outputs, (1, 0))
         logits = np.full((len(outputs), len(self.classes_)), -np.inf)
-        logits[:, self._weighted] = torch.nn.functional.pad(
-            outputs, (int(outputs.shape[1] == 1), 0)
-        ).numpy()
+        logits[:, self._weighted] = outputs.numpy()
         return torch.from_numpy(logits)
