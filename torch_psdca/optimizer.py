@@ -23,10 +23,10 @@ from torch_psdca.deployment.predictive import Predictive
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.network.neurons import kind_of
+from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.samplers.stochastic import SAGALD
 from torch_psdca.solvers.bounded.certificate import Certificate
 from torch_psdca.solvers.bounded.duals.base import DualUpdate
-from torch_psdca.solvers.bounded.moves.base import Sampler
 from torch_psdca.solvers.bounded.tuning import Tuning
 from torch_psdca.solvers.build import build_solver
 from torch_psdca.solvers.problem import Problem
@@ -96,7 +96,7 @@ class PSDCA(torch.optim.Optimizer):
         lambda2: float | None = None,
         lr: float = 1.0,
         seed: int | None = None,
-        sampler: Sampler | None = None,
+        sampler: Langevin | None = None,
         dual_update: str | DualUpdate = "newton",
         resample_every: int | None = None,
         particle_schedule: Callable[[int], float] | None = None,

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import WAVE, build, fit_briefly, seeded, stepped
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
+from torch_psdca.solvers.bounded.moves.explicit import Explicit
 from torch_psdca.solvers.bounded.moves.momentum import Momentum
 from torch_psdca.solvers.bounded.potential import Potential
 
@@ -27,7 +28,8 @@ def test_zero_duals_give_the_priors_variance(sampler, variance):
 
 
 @pytest.mark.parametrize(
-    ("sampler", "stages"), [(Momentum(), 40), (MALA(0.2, 150), 1), (ULA(0.004, 1200), 1)]
+    ("sampler", "stages"),
+    [(Momentum(), 40), (Explicit(MALA(0.2, 150)), 1), (Explicit(ULA(0.004, 1200)), 1)],
 )
 def test_moments_match_quadrature(sampler, stages):
     duals, generator = WAVE.duals, seeded()
@@ -44,14 +46,14 @@ def test_moments_match_quadrature(sampler, stages):
     assert ((drawn.mean(0) - exact).abs() < 4 * drawn.std(0) / len(drawn) ** 0.5).all()
 
 
-@pytest.mark.parametrize("sampler", [Momentum(1.5), MALA(0.5, 3), ULA(0.01, 3)])
+@pytest.mark.parametrize("sampler", [Momentum(1.5), Explicit(MALA(0.5, 3)), Explicit(ULA(0.01, 3))])
 def test_a_move_keeps_its_start(sampler):
     potential, generator = Potential(WAVE.problem, 3 * WAVE.duals), seeded()
     start = potential.cloud(torch.randn(300, 2, generator=generator).double())
     selected = start.take(torch.randint(300, (500,), generator=generator))
     before = selected.positions.clone()
     moved, acceptance = sampler.move(potential, selected, sampler.step_size, generator)
-    assert 0 < acceptance < 1 or isinstance(sampler, ULA)
+    assert 0 < acceptance < 1 or sampler.name == "ula"
     assert not torch.equal(moved, before)
     torch.testing.assert_close(selected.features, potential.cloud(before).features)
     assert torch.equal(selected.positions, before)
@@ -81,7 +83,9 @@ def test_ula_takes_the_papers_step():
     noise = torch.randn(9, 2, generator=seeded(), dtype=torch.float64)
     expected = theta - 0.02 * torch.autograd.grad(energy.sum(), theta)[0] + 0.2 * noise
     potential = Potential(problem, duals)
-    moved, _ = ULA(0.02, 1).move(potential, potential.cloud(theta.detach()), 0.02, seeded())
+    moved, _ = Explicit(ULA(0.02, 1)).move(
+        potential, potential.cloud(theta.detach()), 0.02, seeded()
+    )
     torch.testing.assert_close(moved, expected)
 
 

@@ -12,6 +12,7 @@ from benchmarks import large_problems
 from tests.support import WAVE, build, fit_briefly, sample, seeded, tuned
 from torch_psdca import MeanFieldNet
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
+from torch_psdca.solvers.bounded.moves.explicit import Explicit
 from torch_psdca.solvers.bounded.moves.momentum import Momentum
 from torch_psdca.solvers.bounded.potential import Potential
 
@@ -45,7 +46,11 @@ def test_the_count_sees_each_kind():
 
 @pytest.mark.parametrize(
     "sampler",
-    [Momentum(), ULA(0.01, 3), MALA(0.01, 3), *(k(0.01, 3, 2) for k in (SGLD, SVRGLD, SAGALD))],
+    [
+        Momentum(),
+        *(Explicit(kind(0.01, 3)) for kind in (ULA, MALA)),
+        *(Explicit(kind(0.01, 3, 2)) for kind in (SGLD, SVRGLD, SAGALD)),
+    ],
 )
 def test_a_move_never_waits(sampler):
     potential = Potential(WAVE.problem, WAVE.duals)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_psdca.core.randomness import normal, uniform
 from torch_psdca.samplers.finite_sum import FiniteSum
-from torch_psdca.samplers.langevin import Langevin
+from torch_psdca.samplers.langevin import Draw, Langevin
 
 
 class MALA(Langevin):
@@ -20,7 +20,7 @@ class MALA(Langevin):
 
     def chain(
         self, target: FiniteSum, positions: Tensor, generator: torch.Generator
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[Draw]:
         energy, gradient = target.energy_and_gradient(positions)
         while True:
             noise = normal(positions.shape, positions, generator)
@@ -28,7 +28,7 @@ class MALA(Langevin):
             positions, energy, gradient, probabilities = target.fused(
                 self._step, positions, energy, gradient, noise, chances
             )
-            yield positions, probabilities
+            yield Draw(positions, acceptance=probabilities)
 
     def _step(self, *tensors: Tensor, target: FiniteSum) -> tuple[Tensor, ...]:
         positions, energy, gradient, noise, chances = tensors

@@ -6,10 +6,12 @@ from typing import Any
 from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.network.neurons import Kind
+from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.solvers.base import Phase, Solver
 from torch_psdca.solvers.bounded.duals import Coordinate, Newton
 from torch_psdca.solvers.bounded.duals.base import DualUpdate
 from torch_psdca.solvers.bounded.moves.base import Sampler
+from torch_psdca.solvers.bounded.moves.explicit import Explicit
 from torch_psdca.solvers.bounded.moves.momentum import Momentum
 from torch_psdca.solvers.bounded.reweighting import Reweight
 from torch_psdca.solvers.bounded.solver import ParticleSDCA
@@ -25,12 +27,12 @@ def build_solver(
     ranks: Ranks,
     seed: int | None,
     tuning: Tuning,
-    sampler: Sampler | None = None,
+    sampler: Langevin | None = None,
     dual_update: str | DualUpdate = "newton",
     resample_every: int | None = None,
     particle_schedule: Callable[[int], float] | None = None,
 ) -> Solver:
-    if sampler is not None and not isinstance(sampler, Sampler):
+    if sampler is not None and not isinstance(sampler, Langevin):
         raise TypeError(
             f"sampler must be None or come from torch_psdca.samplers, such as "
             f"ULA(step_size, steps), got {sampler!r}"
@@ -55,15 +57,16 @@ def build_solver(
         own: dict[str, Phase] = {TRAVEL: solved.Travel(), POOL: solved.Pool()}
         return SolvedWeights(**common, phases=own, parts={}, rotates=neuron.closed_form)
     newton, tuned = isinstance(update, Newton), sampler is None
-    sampler = sampler or Momentum(leapfrog_steps=tuning.leapfrog_steps)
-    reweight = Reweight(sampler, update, tuned or newton, newton and tuning.calibration)
+    chosen = sampler or Momentum(leapfrog_steps=tuning.leapfrog_steps)
+    mover: Sampler = Explicit(chosen) if isinstance(chosen, Langevin) else chosen
+    reweight = Reweight(mover, update, tuned or newton, newton and tuning.calibration)
     phases: dict[str, Phase] = {REWEIGHT: reweight}
     if tuned and newton and neuron.closed_form and tuning.transport:
         phases |= {TRAVEL: Travel(), POOL: Pool()}
     return ParticleSDCA(
         **common,
         phases=phases,
-        parts={"sampler": sampler, "dual_update": update},
+        parts={"sampler": chosen, "dual_update": update},
         rotates=tuned and neuron.closed_form,
         reweight=reweight,
         rescues=tuned,
@@ -74,7 +77,7 @@ def _dual_update(choice: str | DualUpdate, resample_every: int | None) -> DualUp
     if choice == "coordinate" or (choice == Coordinate() and resample_every is not None):
         return Coordinate(resample_every)
     update = Newton() if choice == "newton" else choice
-    if not isinstance(update, DualUpdate):
+    if not isinstance(update, (Newton, Coordinate)):
         raise ValueError(f'dual_update must be "newton" or "coordinate", got {choice!r}')
     if resample_every is not None:
         raise ValueError(

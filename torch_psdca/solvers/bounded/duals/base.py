@@ -1,7 +1,7 @@
-"""What the solver asks of a dual update."""
+"""What re-weighting asks of a dual update."""
 
 import math
-from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ class Reweighted(NamedTuple):
     """New duals, and the weights that follow them.
 
     Attributes:
-        rise: That of the dual.
+        rise: How much the update raised the dual objective.
         effort: The iterations that the next update should try. Knowing them spares a GPU the waits.
     """
 
@@ -25,7 +25,6 @@ class Reweighted(NamedTuple):
     effort: int = 1
 
 
-@runtime_checkable
 class DualUpdate(Protocol):
     """Raises the dual on fixed particles. Changes none of its arguments."""
 

@@ -1,12 +1,12 @@
-"""What the solver asks of a sampler."""
+"""What re-weighting asks of a sampler."""
 
-from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from torch_psdca.solvers.bounded.cloud import Cloud
 from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.bounded.problem import Cloud
 
 
 class Moved(NamedTuple):
@@ -16,17 +16,20 @@ class Moved(NamedTuple):
     acceptance: Tensor
 
 
-@runtime_checkable
 class Sampler(Protocol):
     """A Markov kernel for exp(−U). It holds no state: the caller keeps the current step size."""
 
-    # The least that a stage counts towards renewing the particles. See `checks/drift.py`.
-    least_renewal: ClassVar[float]
-    name: ClassVar[str]  # In a checkpoint.
+    @property
+    def name(self) -> str:
+        """What a checkpoint calls it."""
 
     @property
     def step_size(self) -> float:
         """The step size to start from."""
+
+    @property
+    def least_renewal(self) -> float:
+        """The least that a stage counts towards renewing the particles, in the test of drift."""
 
     def move(
         self, potential: Potential, cloud: Cloud, step_size: float, generator: torch.Generator
