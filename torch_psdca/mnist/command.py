@@ -20,7 +20,7 @@ from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import NAMED
 from torch_psdca.optimizer import PSDCA
 from torch_psdca.samplers.ula import ULA
-from torch_psdca.storage.checkpoint import write
+from torch_psdca.storage.files import write
 
 ULA_STEP_SIZE, ULA_STEPS = 1e-5, 50
 PAPER = {"particles": 2500, "lambda1": 1e-2, "lambda2": 1e-4}

@@ -33,14 +33,16 @@ _pytree.register_pytree_node(
 
 
 def opened(entry: Any) -> Any:
-    """Format 3 had the content in a tuple."""
+    """The content of a `Sealed`, which may have been pickled."""
     if isinstance(entry, Sealed):
         return entry.content
     (content,) = entry
-    return _rebuilt(content) if isinstance(entry, set) else content
+    is_format_3 = isinstance(entry, tuple | list)  # It had the content as it is, in a tuple.
+    return content if is_format_3 else _rebuilt(content)
 
 
 def _hashable(value: Any) -> Any:
+    """Each container becomes a tuple of its name and its items."""
     for name, kind in CONTAINERS.items():
         if isinstance(value, kind):
             return name, *map(_hashable, value.items() if isinstance(value, dict) else value)
