@@ -20,7 +20,6 @@ from benchmarks.large_problems import Large
 from benchmarks.references import Reference, distance, reference
 from benchmarks.small_problems import SMALL, Small
 from torch_psdca.optimizer import with_tuning
-from torch_psdca.solvers.bounded.tuning import Tuning
 
 SEEDS, EPOCHS = 3, 250
 
@@ -71,7 +70,7 @@ def exact_case(small: Small, particles: int, copies: int = 1) -> tuple[Large, Re
 
 def outcome(problem: Large, optimum: Reference, changes: dict, seed: int) -> Outcome:
     model, near = problem.model(), []
-    optimizer = problem.optimizer(model, seed, kind=with_tuning(Tuning(**changes)))
+    optimizer = problem.optimizer(model, seed, kind=with_tuning(**changes))
 
     def error() -> float:
         return distance(model, problem.x_test, optimum.test) / problem.tolerance

@@ -14,8 +14,8 @@ from torch import Tensor
 from benchmarks import command, large_problems
 from benchmarks.large_problems import Large
 from torch_psdca import PSDCA, MeanFieldNet
-from torch_psdca.data import memory
 from torch_psdca.samplers import MALA
+from torch_psdca.solvers.bounded.memory import BoundedBudget
 
 # n, d and M of Gaussian data: MNIST's size, and then each of the three in the lead.
 SIZES = [(1000, 784, 2500), (20_000, 20, 1000), (200, 5000, 1000), (200, 20, 100_000)]
@@ -52,7 +52,7 @@ def peak(
     return Peak(
         (*x.shape, particles),
         resident("VmHWM") - before,
-        memory.Budget(model, particles, limit).estimate(len(x)),
+        BoundedBudget(model, particles, limit).estimate(len(x)),
     )
 
 

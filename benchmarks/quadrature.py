@@ -13,9 +13,8 @@ from torch import Tensor
 from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.bounded.duals import Coordinate
 from torch_psdca.solvers.bounded.duals.base import DualUpdate
-from torch_psdca.solvers.bounded.monitor import fenchel_gap
 from torch_psdca.solvers.bounded.potential import Potential
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.bounded.problem import BoundedProblem
 
 MAX_PARAMETERS = 3
 NODES = {1: 2001, 2: 241, 3: 81}  # An axis, by dimension. More resolve a colder density.
@@ -28,7 +27,9 @@ ROUGHNESS = 1e-3  # Of log Z, from every second node to all. The full grid's err
 class Quadrature:
     """p[g] and the objectives, for any duals g, on a float64 problem."""
 
-    def __init__(self, problem: Problem, nodes: int | None = None, radius: float = RADIUS) -> None:
+    def __init__(
+        self, problem: BoundedProblem, nodes: int | None = None, radius: float = RADIUS
+    ) -> None:
         width, like = problem.feature_map.width, problem.feature_map.inputs
         if width > MAX_PARAMETERS:
             raise ValueError(
@@ -90,7 +91,7 @@ class Quadrature:
             duals, weights, _, effort = update.reweight(
                 problem, features, weights, duals, rows, 1.0, effort
             )
-            yield duals, float(fenchel_gap(problem, features.combine(weights.values), duals))
+            yield duals, float(problem.fenchel_gap(features.combine(weights.values), duals))
 
     def _energy(self, duals: Tensor) -> Tensor:
         return Potential(self.problem, duals).energy(self.cloud)

@@ -13,7 +13,7 @@ from torch_psdca.losses import RowLoss, resolve_loss
 from torch_psdca.network.neurons import Neuron, kind_of, resolve_neuron
 from torch_psdca.solvers.bounded.duals import Newton
 from torch_psdca.solvers.bounded.feature_maps import Autograd
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.bounded.problem import BoundedProblem
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +36,14 @@ class Small:
         return kind(model, (self.x, self.y) if data is None else data, **settings | options)
 
     @cached_property
-    def problem(self) -> Problem:
+    def problem(self) -> BoundedProblem:
         feature_map = Autograd(
             kind_of(resolve_neuron(self.neuron, 1)), self.x.double(), 1, self.scale
         )
         loss = RowLoss(resolve_loss(self.loss), self.y.double()[:, None])
-        return Problem(feature_map, loss, self.lambda1, self.lambda2)
+        return BoundedProblem(
+            feature_map=feature_map, loss=loss, lambda1=self.lambda1, lambda2=self.lambda2
+        )
 
     @cached_property
     def quadrature(self) -> Quadrature:

@@ -3,6 +3,7 @@
 import re
 import struct
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,12 @@ from torch_psdca.network.neurons import kind_of, resolve_neuron
 from torch_psdca.optimizer import with_tuning
 from torch_psdca.samplers import MALA, ULA
 from torch_psdca.solvers.bounded.feature_maps import Autograd
-from torch_psdca.solvers.bounded.tuning import Tuning
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.bounded.problem import BoundedProblem
 
 ROOT = Path(__file__).parent.parent
 WAVE, SIDES = SMALL["wave"], SMALL["sides"]
+
+GATED_WAVE = replace(WAVE, neuron="gated")  # Shared, since its quadrature takes seconds.
 
 both_neurons = pytest.mark.parametrize("neuron", [None, "relu"], ids=["bounded", "relu"])
 
@@ -42,11 +44,11 @@ class Cosine:
 
 
 def tuned(**changes):
-    return with_tuning(Tuning(**changes))
+    return with_tuning(**changes)
 
 
 def phase(optimizer):
-    return optimizer.state_dict()["psdca"]["state"]["phase"]
+    return optimizer._run.state.phase
 
 
 def seeded(seed=0):
@@ -98,7 +100,8 @@ def make_problem(x, y, loss="squared", lambda1=1e-2, lambda2=1e-2, scale=1.0, ne
     targets = y.double().reshape(len(y), -1)
     outputs = targets.shape[1]
     feature_map = Autograd(kind_of(resolve_neuron(neuron, outputs)), x, outputs, scale)
-    return Problem(feature_map, RowLoss(resolve_loss(loss), targets), lambda1, lambda2)
+    row_loss = RowLoss(resolve_loss(loss), targets)
+    return BoundedProblem(feature_map=feature_map, loss=row_loss, lambda1=lambda1, lambda2=lambda2)
 
 
 def events(folder):

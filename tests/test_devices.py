@@ -9,8 +9,8 @@ from benchmarks.exact_relu import EXACT
 from tests.devices import is_far, second_device, tensors
 from tests.support import METHODS, WAVE, Cosine, both_neurons, build, fit_briefly, sample, seeded
 from torch_psdca import PSDCA, MeanFieldNet, diagnostics, objectives, samplers
-from torch_psdca.data.memory import Budget
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
+from torch_psdca.solvers.bounded.memory import BoundedBudget
 
 
 @pytest.fixture
@@ -142,6 +142,6 @@ def test_a_model_that_has_left_the_device_holds_nothing_on_it(device):
 
 
 def test_a_million_rows_fit_on_a_gpu_of_eight_gigabytes(device):
-    budget = Budget(MeanFieldNet(50, device=device), 1000)
+    budget = BoundedBudget(MeanFieldNet(50, device=device), 1000)
     budget.require_room(10**6)
     assert 2**31 < budget.estimate(10**6) <= 2**32

@@ -3,50 +3,45 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from torch_psdca.arguments import count, non_negative, positive
-from torch_psdca.core.process_group import sharding
+from torch_psdca.core.precision import ROUNDING
+from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import row_indices
-from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
 from torch_psdca.deployment.calibration import predictive
 from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
-from torch_psdca.network.neurons import kind_of
 from torch_psdca.samplers.langevin import Langevin
-from torch_psdca.samplers.stochastic import SAGALD
-from torch_psdca.solvers.bounded.certificate import Certificate
-from torch_psdca.solvers.bounded.duals.base import DualUpdate
-from torch_psdca.solvers.bounded.tuning import Tuning
-from torch_psdca.solvers.build import build_solver
+from torch_psdca.solvers.certificate import Certificate
+from torch_psdca.solvers.families import family_of
+from torch_psdca.solvers.family import Options
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.storage import schema
-from torch_psdca.storage.agreement import require_one_problem
+from torch_psdca.storage.agreement import require_one_problem_on_all_ranks
 from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.certification import certificate
 from torch_psdca.training.context import plain_mode, trainable
 from torch_psdca.training.endings import ENDINGS, Progress
-from torch_psdca.training.fit import Fit
+from torch_psdca.training.fit import Fit, Validation
 from torch_psdca.training.path import Walk
 from torch_psdca.training.record import FitResult, PathResult, Record
 from torch_psdca.training.reporting import Logbook, reporter
 from torch_psdca.training.run import Hyperparameters, Run
-from torch_psdca.training.start import draw_seeds, started
+from torch_psdca.training.start import draw_seeds, start
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
-
-LR_ROUNDING = 1e-6  # How far under 0 the arithmetic of a schedule may leave `lr`.
 
 
 class PSDCA(torch.optim.Optimizer):
@@ -83,7 +78,7 @@ class PSDCA(torch.optim.Optimizer):
         draws: Trains on so many draws of a data set that augments its rows at random.
     """
 
-    _tuning = Tuning()
+    _tuning: ClassVar[Mapping[str, Any]] = {}
     _least_lr = 0.0  # Within a fit, the one that the run was built with.
 
     def __init__(
@@ -97,7 +92,7 @@ class PSDCA(torch.optim.Optimizer):
         lr: float = 1.0,
         seed: int | None = None,
         sampler: Langevin | None = None,
-        dual_update: str | DualUpdate = "newton",
+        dual_update: str = "newton",
         resample_every: int | None = None,
         particle_schedule: Callable[[int], float] | None = None,
         sample_weight: Any = None,
@@ -112,27 +107,52 @@ class PSDCA(torch.optim.Optimizer):
         lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
         lr = non_negative("lr", lr)
-        settings = {"lambda1": lambda1, "lambda2": lambda2, "seed": seed}
-        self._given = {name for name, value in settings.items() if value is not None}
-        limit = None if memory_limit is None else positive("memory_limit", memory_limit)
-        neuron = kind_of(model.neuron)
-        ranks = sharding(neuron, model.num_particles, process_group, shard)
-        ranks.require_same({"lambda1": lambda1, "lambda2": lambda2, "warm_start": bool(warm_start)})
-        budget = Budget(model, ranks.total, limit, table=isinstance(sampler, SAGALD))
-        options = sampler, dual_update, resample_every, particle_schedule
-        solver = build_solver(neuron, ranks, seed, self._tuning, *options)
+        warm_start = bool(warm_start)
+        optional = {"lambda1": lambda1, "lambda2": lambda2, "seed": seed}
+        self._given = {name for name, value in optional.items() if value is not None}
+        options = Options(
+            sampler=sampler,
+            dual_update=dual_update,
+            resample_every=resample_every,
+            particle_schedule=particle_schedule,
+            memory_limit=None if memory_limit is None else positive("memory_limit", memory_limit),
+            process_group=process_group,
+            shard=shard,
+            draws=draws,
+            tuning=self._tuning,
+        )
+        family = family_of(model, options)
+        ranks = family.ranks
+        ranks.require_same({"lambda1": lambda1, "lambda2": lambda2, "warm_start": warm_start})
+        own_seed = resolve_seed(seed)
         with plain_mode(model):
-            seeds = draw_seeds(neuron, draws, seed, ranks.rank)
+            seeds = draw_seeds(draws, seed, ranks.rank)
             with ranks.reading() as summed:
-                source = Source.read(budget, data, loss, sample_weight, backbone, seeds, summed)
-            self._run, lambda1, lambda2 = started(
-                budget, source, solver, lambda1, lambda2, bool(warm_start)
+                source = Source.read(
+                    family.budget,
+                    data,
+                    loss,
+                    sample_weight,
+                    backbone=backbone,
+                    draw_seeds=seeds,
+                    summed=summed,
+                )
+            self._run, settings = start(
+                family,
+                source,
+                lambda1=lambda1,
+                lambda2=lambda2,
+                seed=ranks.on_first(lambda: own_seed),
+                warm_start=warm_start,
             )
             if process_group is not None:
-                require_one_problem(self._run)
+                require_one_problem_on_all_ranks(self._run)
+                self._run.bound()  # Binding is collective, and a loop may log on one rank alone.
         expect_gradients(model, from_layers=backbone is not None)
-        self._logbook, self._first_lr = Logbook(), lr
-        super().__init__([model.particles], {"lambda1": lambda1, "lambda2": lambda2, "lr": lr})
+        self._logbook = Logbook()
+        self._first_lr = lr
+        defaults = {"lambda1": settings.lambda1, "lambda2": settings.lambda2, "lr": lr}
+        super().__init__([model.particles], defaults)
         self.defaults["momentum"] = 0.0  # It has no effect. OneCycleLR and CyclicLR ask for one.
         self.state[model.particles] = {schema.KEY: ()}  # Tools take a step to fill an empty one.
 
@@ -164,24 +184,17 @@ class PSDCA(torch.optim.Optimizer):
             with torch.enable_grad():
                 value = closure()
         run.writer.require_own_weights()
-        batches = run.source.batches
-        # Ranks with rows of their own may differ in the length of a pass.
-        if not (run.ranks.share_rows and run.idle_steps):
-            self._require_same(indices=rows, batches=None if run.ranks.share_rows else batches)
-        if rows is None and run.idle_steps:
+        # Ranks with rows of their own may differ in the length of a pass, and so in idle steps.
+        if not run.ranks.share_rows:
+            self._require_same(indices=rows, batches=run.source.batches)
+        elif not run.idle_steps:
+            self._require_same(indices=rows)
+        if rows is not None:
+            self._update_rows(rows)
+        elif run.idle_steps:
             run.idle_steps -= 1
-            return value
-        with plain_mode(run.model):
-            if rows is None:
-                problem = self._prepared()
-                # A head's epoch ends each pass, so that training leaves it fitted to the backbone.
-                early = run.source.backbone is not None and not run.state.epoch
-                state = run.solver.epoch(problem, run.state, self._lr())
-                run.commit(problem, state, max(batches - 1 - early, 0))
-            elif len(rows):
-                problem = self._prepared(follow=not run.solver.mid_epoch(run.state))
-                rows = rows.to(problem.device)
-                run.commit(problem, run.solver.update_rows(problem, run.state, rows, self._lr()))
+        else:
+            self._run_epoch()
         return value
 
     def fit(
@@ -213,35 +226,34 @@ class PSDCA(torch.optim.Optimizer):
         if iterate not in ENDINGS:
             raise ValueError(f"iterate must be one of {list(ENDINGS)}, got {iterate!r}")
         run = self._run
-        path = None if checkpoint is None else Path(checkpoint).expanduser().resolve()
-        file = None if path is None else Checkpoint(path, run, self)
         self._require_same(
             max_epochs=max_epochs,
             tol=tol,
             iterate=iterate,
-            checkpoint=bool(file),
+            checkpoint=checkpoint is None,
             validation=validation is None,
         )
         with plain_mode(run.model):
-            held_out = None if validation is None else run.source.other(validation)
+            held_out = None if validation is None else Validation(run.source.other(validation))
+            file = None
             done = Progress()
-            if file:
-                changed = {
-                    k for k, v in _checked(self.param_groups[0]).items() if v != self.defaults[k]
-                }
-                done = file.resume(self._given | changed)
-            self._prepared()
-            fit = Fit(
-                run,
-                self.step,
-                lambda: (self._problem(), self._lr()),
-                max_epochs,
-                tol,
-                ENDINGS[iterate],
-                held_out,
-            )
+            if checkpoint is not None:
+                file = Checkpoint(Path(checkpoint).expanduser().resolve(), run, self)
+                done = file.resume(self._users_settings())
+            run.prepare(self._hyperparameters())
             with self._unscheduled(), reporter(run, progress, writer, self._logbook) as report:
-                result, warning = fit.train(done, report, file)
+                result, warning = Fit(
+                    run=run,
+                    step=self.step,
+                    hyperparameters=self._hyperparameters,
+                    max_epochs=max_epochs,
+                    tol=tol,
+                    ending=ENDINGS[iterate],
+                    validation=held_out,
+                    report=report,
+                    save=None if file is None else file.save,
+                    progress=done,
+                ).train()
         if warning:
             warnings.warn(warning, stacklevel=2)
         return result
@@ -266,10 +278,13 @@ class PSDCA(torch.optim.Optimizer):
             progress: Whether to show a progress bar.
         """
         run = self._run
-        self._require_same(factors=None if factors is None else (factors := list(factors)))
+        factors = None if factors is None else list(factors)
+        self._require_same(factors=factors)
         with plain_mode(run.model), self._unscheduled():
-            source, problem = run.source.other(validation, validation_weight), self._prepared()
-            walk = Walk(run, problem, self._lr(), source.held_out(run.standard), factors)
+            source = run.source.other(validation, validation_weight)
+            hyperparameters = self._hyperparameters()
+            problem = run.prepare(hyperparameters)
+            walk = Walk(run, problem, hyperparameters.lr, source.held_out(run.standard), factors)
             with reporter(run, progress) as report:
                 result = walk.follow(report.epoch)
         self.param_groups[0].update(lambda1=result.best.lambda1, lambda2=result.best.lambda2)
@@ -286,8 +301,9 @@ class PSDCA(torch.optim.Optimizer):
         It works on copies and on fresh particles, so the run goes on as if it had not been called.
         """
         with plain_mode(self._run.model):
-            run, settings = self._present(), self._settings()
-            return certificate(run, run.problem(*settings[:2]))
+            hyperparameters = self._hyperparameters()
+            run = self._run.present(hyperparameters)
+            return certificate(run, run.problem(hyperparameters))
 
     def predictive(self, validation: loaders.Data | None = None) -> Predictive:
         """A module from inputs to `(mean, std)`, or for labels to `(probabilities, std)`.
@@ -299,9 +315,7 @@ class PSDCA(torch.optim.Optimizer):
                 By default each training row's residual is taken as if it had been left out.
         """
         with plain_mode(self._run.model):
-            return predictive(
-                self._trained("predictive"), Hyperparameters(*self._settings()), validation
-            )
+            return predictive(self._trained("predictive"), self._hyperparameters(), validation)
 
     def compress(self, width: int) -> nn.Sequential:
         """Stock layers with only `width` hidden units, fitted to the model on the training rows."""
@@ -346,28 +360,61 @@ class PSDCA(torch.optim.Optimizer):
             schema.wrap(state_dict, schema.store(self._run) | {"first_lr": self._first_lr})
         for group in state_dict["param_groups"]:
             # NumPy scalars, which a scheduler or a grid of λ leaves here, would not load.
-            group.update({k: v.item() for k, v in group.items() if hasattr(v, "item")})
+            for name, value in group.items():
+                if hasattr(value, "item"):
+                    group[name] = value.item()
 
     def _restore(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Return what is left for `torch.optim` to load."""
         run = self._run
         with plain_mode(run.model):
-            with schema.whole():
+            with schema.damage_explained():
                 schema.check(run, state_dict)
                 (group,) = state_dict["param_groups"]
-                lambda1, lambda2, lr = (float(group[name]) for name in ("lambda1", "lambda2", "lr"))
-                schema.restore(run, saved := schema.unwrap(state_dict))
-            self._first_lr = saved.get("first_lr", group.get("initial_lr", lr))
+                stored = Hyperparameters(*(float(group[name]) for name in Hyperparameters._fields))
+                saved = schema.unwrap(state_dict)
+                schema.restore(run, saved)
+            # Formats before 4 did not store it, but a scheduler leaves it in the group.
+            self._first_lr = saved.get("first_lr", group.get("initial_lr", stored.lr))
             run.idle_steps = min(run.idle_steps, run.source.batches - 1)
             self._logbook = Logbook(resumed=run.state.epoch > 0)
             if run.ranks.size > 1 and run.state.active:  # No rank has its model's state.
-                problem = run.problem(lambda1, lambda2)
+                problem = run.problem(stored)
                 run.commit(problem, run.state, run.idle_steps)
         return {"state": {group["params"][0]: {schema.KEY: ()}}, "param_groups": [group]}
 
-    def _settings(self) -> tuple[float, float, float]:
-        lambda1, lambda2, lr = _checked(self.param_groups[0]).values()
-        return lambda1, lambda2, max(lr, self._least_lr)
+    def _run_epoch(self) -> None:
+        run = self._run
+        hyperparameters = self._hyperparameters()
+        with plain_mode(run.model):
+            problem = run.prepare(hyperparameters)
+            idle_steps = run.source.batches - 1
+            if run.source.backbone is not None and run.state.epoch == 0:
+                # A head's later epochs each end a pass, which leaves it fitted to the backbone.
+                idle_steps = max(idle_steps - 1, 0)
+            state = run.solver.step(problem, run.state, hyperparameters.lr)
+            run.commit(problem, state, idle_steps)
+
+    def _update_rows(self, rows: Tensor) -> None:
+        if not len(rows):
+            return
+        run = self._run
+        hyperparameters = self._hyperparameters()
+        with plain_mode(run.model):
+            problem = run.prepare_for_rows(hyperparameters)
+            rows = rows.to(problem.device)
+            state = run.solver.update_rows(problem, run.state, rows, hyperparameters.lr)
+            run.commit(problem, state)
+
+    def _hyperparameters(self) -> Hyperparameters:
+        in_group = _checked(self.param_groups[0])
+        return in_group._replace(lr=max(in_group.lr, self._least_lr))
+
+    def _users_settings(self) -> set[str]:
+        """The names of those that were passed, or have been changed since."""
+        present = _checked(self.param_groups[0])._asdict()
+        changed = {name for name, value in present.items() if value != self.defaults[name]}
+        return self._given | changed
 
     @contextmanager
     def _unscheduled(self) -> Iterator[None]:
@@ -379,45 +426,38 @@ class PSDCA(torch.optim.Optimizer):
             self._least_lr = 0.0
 
     def _problem(self) -> Problem:
-        return self._run.problem(*self._settings()[:2])
-
-    def _prepared(self, follow: bool = True) -> Problem:
-        return self._run.prepare(*self._settings(), follow)
-
-    def _present(self) -> Run:
-        """A copy of the run, with the model as it would start and the backbone as it is now."""
-        run = copy.copy(self._run)
-        run.start_warm(*self._settings()[:2])
-        run.follow_backbone(*self._settings(), rescale=False)
-        return run
+        return self._run.problem(self._hyperparameters())
 
     def _trained(self, method: str) -> Run:
         if not is_trained(self._run.model):
             raise RuntimeError(f"{method} needs a trained model. Call fit first")
         return self._run
 
-    def _require_same(self, **values: Any) -> None:
-        values |= {"the epoch": self._run.state.epoch}
-        self._run.ranks.require_same(_checked(self.param_groups[0]) | values)
-
-    def _lr(self) -> float:
-        return self._settings()[2]
+    def _require_same(self, **arguments: Any) -> None:
+        """Raise unless all ranks make this call alike."""
+        settings = _checked(self.param_groups[0])._asdict()
+        self._run.ranks.require_same(settings | arguments | {"the epoch": self._run.state.epoch})
 
     def _record(self) -> Record:
         with plain_mode(self._run.model):
-            run = self._run if self._run.state.active else self._present()
-            return run.record(run.problem(*self._settings()[:2]))
+            if self._run.state.active:
+                return self._run.record(self._problem())
+            hyperparameters = self._hyperparameters()
+            run = self._run.present(hyperparameters)
+            return run.record(run.problem(hyperparameters))
 
 
-def with_tuning(tuning: Tuning) -> type[PSDCA]:
-    """For the ablation and the tests."""
-    return type("PSDCA", (PSDCA,), {"_tuning": tuning})
+def with_tuning(**changes: Any) -> type[PSDCA]:
+    """A PSDCA with these changes to its family's tuning, for the ablation and the tests."""
+    return type("PSDCA", (PSDCA,), {"_tuning": changes})
 
 
-def _checked(group: dict[str, Any]) -> dict[str, float]:
-    rounded = isinstance(lr := group["lr"], (float, Tensor)) and -LR_ROUNDING < lr < 0
-    return {
-        "lambda1": positive("lambda1", group["lambda1"]),
-        "lambda2": positive("lambda2", group["lambda2"]),
-        "lr": 0.0 if rounded else non_negative("lr", lr),
-    }
+def _checked(group: dict[str, Any]) -> Hyperparameters:
+    lr = group["lr"]
+    if isinstance(lr, (float, Tensor)) and -ROUNDING < lr < 0:  # As a schedule's arithmetic leaves.
+        lr = 0.0
+    return Hyperparameters(
+        lambda1=positive("lambda1", group["lambda1"]),
+        lambda2=positive("lambda2", group["lambda2"]),
+        lr=non_negative("lr", lr),
+    )

@@ -14,10 +14,9 @@ from benchmarks.exact_relu import EXACT
 from benchmarks.large_problems import Large
 from benchmarks.references import Reference, distance
 from torch_psdca.optimizer import with_tuning
-from torch_psdca.solvers.bounded.tuning import Tuning
 
 SEEDS = 10
-LONG_STEPS = with_tuning(Tuning(pace=2.0))
+LONG_STEPS = with_tuning(pace=2.0)
 
 
 def exact(args) -> Iterator[list[object]]:
@@ -38,7 +37,7 @@ def concrete_relu(args) -> tuple[Large, Reference]:
     @torch.no_grad()
     def long_run(seed: int) -> torch.Tensor:
         model, taken = problem.model(1000), []
-        optimizer = problem.optimizer(model, seed, with_tuning(Tuning(pace=0.5, snapshots=1)))
+        optimizer = problem.optimizer(model, seed, with_tuning(pace=0.5, snapshots=1))
         for _ in range(150):
             optimizer.step()
             taken.append(model(torch.cat([problem.x, problem.x_test]))[:, 0])

@@ -18,8 +18,8 @@ def costs(args) -> Iterator[list[object]]:
     model = MeanFieldNet(WIDTH, OUTPUTS, num_particles=PARTICLES, neuron="relu", device=device)
     optimizer = PSDCA(model, (x, (8 * x[:, :OUTPUTS]).sin()), loss="squared", seed=0)
     optimizer.step()
-    problem, particles = optimizer._problem(), optimizer._run.state.own.particles
-    weights, (inputs,) = particles.positions, problem.feature_map.parts
+    problem, particles = optimizer._problem(), optimizer._run.state.moving.particles
+    weights, (inputs,) = particles.positions, problem.hidden.parts
     arguments = problem, particles, torch.randn_like(weights), 1.0, 1
 
     def products() -> None:

@@ -17,7 +17,7 @@ from benchmarks.langevin import curves, tasks
 from benchmarks.large_problems import Large
 from tests.support import WAVE, seeded
 from torch_psdca.samplers import SAGALD, SGLD
-from torch_psdca.solvers.bounded.tuning import Tuning
+from torch_psdca.solvers.bounded.tuning import BoundedTuning
 
 TINY = Large(WAVE.x, WAVE.y, WAVE.x, 1e-2, 1e-2, 0.03, slow_step=1.0, slow_steps=1000)
 OPTIMUM = references.Reference(WAVE.predictions, WAVE.predictions, 0.0)
@@ -109,7 +109,7 @@ def test_the_speed_command_writes_its_table_and_plot_and_resumes(tmp_path, monke
 
 def test_the_ablation_switches_every_mechanism():
     switched = {name for changes in ablation.WITHOUT.values() for name in changes}
-    assert switched == set(vars(Tuning())) - {"pace", "replica_epochs"}
+    assert switched == set(vars(BoundedTuning())) - {"second_run_epochs"}
 
 
 def test_a_run_without_searches_does_none_of_their_work():

@@ -42,7 +42,7 @@ def test_it_covers_the_true_error_early_and_late(name, method):
 @pytest.mark.parametrize("small", [WAVE, SIDES], ids=["squared", "logistic"])
 @pytest.mark.parametrize("steps", [0, 2])
 def test_with_mixed_particles_the_gap_is_that_of_quadrature(small, steps):
-    kind = tuned(transport=False, replica_epochs=0)  # That leaves the gap's own bound.
+    kind = tuned(transport=False, second_run_epochs=0)  # That leaves the gap's own bound.
     model = small.model(16384)
     optimizer = small.optimizer(model, kind=kind)
     duals = stepped(model, optimizer, steps)[2].double()[:, None]

@@ -96,5 +96,5 @@ def test_both_of_pytorchs_interfaces_stay_readable_and_an_inherited_setting_stay
 def test_solved_output_weights_reach_their_optimum_with_coarse_forces():
     model, optimizer = EXACT["wave"].start(400)
     assert optimizer.fit(progress=False).converged
-    assert optimizer._problem().feature_map.bfloat16
+    assert optimizer._problem().hidden.bfloat16
     assert EXACT["wave"].error(model) < 0.03

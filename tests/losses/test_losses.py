@@ -10,7 +10,6 @@ from torch_psdca import MeanFieldNet
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.training_set import training_set
 from torch_psdca.losses import resolve_loss
-from torch_psdca.solvers.bounded.monitor import fenchel_gap
 
 ROWS, OUTPUTS = 12, 3
 F, REALS = 2 * torch.randn(2, ROWS, OUTPUTS, generator=seeded(), dtype=torch.float64)
@@ -146,7 +145,7 @@ def test_other_criteria_and_subclasses_are_refused():
 @pytest.mark.parametrize("label", [-1.0, 1.0])
 def test_logistic_gap_at_the_edge_of_the_domain(margin, s, gap, label):
     problem = make_problem(torch.zeros(1, 1), torch.tensor([label]), "logistic")
-    value = fenchel_gap(problem, margin * problem.loss.targets, -s * problem.loss.targets)
+    value = problem.fenchel_gap(margin * problem.loss.targets, -s * problem.loss.targets)
     assert value >= 0
     assert float(value) == pytest.approx(gap, abs=1e-12)
 

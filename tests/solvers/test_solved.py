@@ -80,7 +80,7 @@ def test_output_weights_and_forces_are_those_of_the_objective(name):
     ridge = Ridge(problem, weights.detach())
     solution = ridge.solve(30)
     a = (solution.z[:-1] * 20 / model.scale).requires_grad_()
-    f = model.scale * (next(iter(problem.feature_map.parts)) @ weights.T).relu() @ a / 20
+    f = model.scale * (next(iter(problem.hidden.parts)) @ weights.T).relu() @ a / 20
     objective = problem.loss.value(f).mean() + problem.lambda1 * a.square().sum(1).mean()
     by_a, by_weights = torch.autograd.grad(20 * objective / problem.lambda2, (a, weights))
     assert by_a.abs().max() < 0.01 * a.abs().max()
@@ -201,7 +201,7 @@ def test_a_step_compiles_as_one_graph(name):
     model = MeanFieldNet(30, outputs, num_particles=100, neuron="relu", scale=5.0)
     optimizer = PSDCA(model, (x, y), loss=loss, seed=0)
     optimizer.step()
-    problem, particles = optimizer._problem(), optimizer._run.state.own.particles
+    problem, particles = optimizer._problem(), optimizer._run.state.moving.particles
     arguments = problem, particles, gaussian(100, 31), 1.0, 2
     compiled = torch.compile(dynamics.step, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(*arguments), dynamics.step(*arguments))

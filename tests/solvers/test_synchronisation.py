@@ -80,10 +80,12 @@ def test_an_ordinary_epoch_of_fit_waits_three_times_at_most(loss, plenty):
     waits, calls = by_epoch(optimizer, 26)
 
     def mark(state):
-        motion = getattr(state.own, "motion", None)
+        motion = getattr(state.phase_state, "motion", None)
         return state.phase, state.verdict.clear_until, motion and id(motion.metric)
 
-    ordinary = torch.tensor([mark(a) == mark(b) and not a.info.judged for a, b in pairwise(states)])
+    ordinary = torch.tensor(
+        [mark(a) == mark(b) and not a.info.ends_stretch for a, b in pairwise(states)]
+    )
     assert ordinary.sum() >= 8
     assert 2 <= waits[ordinary].max() <= 3
     assert calls[ordinary].median() < 1200

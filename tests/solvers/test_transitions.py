@@ -1,6 +1,6 @@
 import pytest
 
-from torch_psdca.solvers.bounded.transitions import Event, next_phase
+from torch_psdca.solvers.bounded.transitions import Event, Phase, next_phase
 
 # For each event, what follows start, travel, pool and reweight: if stiff, and if not.
 FOLLOWS = {
@@ -9,18 +9,17 @@ FOLLOWS = {
     Event.DIRECT_START: ("ttpr", "rtpr"),
     Event.UPSET: ("tttt", "tttr"),
     Event.RESCUE: ("sttr", "sttr"),
-    Event.JUDGED: ("sppr", "srrr"),
+    Event.STRETCH_ENDED: ("sppr", "srrr"),
     Event.WARM: ("pppp", "rrrr"),
     Event.NEW_INPUTS: ("pppp", "pppp"),
 }
-PHASES = ("start", "travel", "pool", "reweight")
 
 
 @pytest.mark.parametrize("event", Event)
 def test_every_transition(event):
     for stiff, expected in zip((True, False), FOLLOWS[event], strict=True):
-        assert "".join(next_phase(p, event, stiff.__bool__)[0] for p in PHASES) == expected
+        assert "".join(next_phase(p, event, stiff.__bool__)[0] for p in Phase) == expected
 
 
 def test_an_ordinary_epoch_does_not_measure_the_stiffness():
-    assert [next_phase(phase, Event.EPOCH, pytest.fail) for phase in PHASES] == list(PHASES)
+    assert [next_phase(phase, Event.EPOCH, pytest.fail) for phase in Phase] == list(Phase)

@@ -12,6 +12,7 @@ from benchmarks import large_problems
 from benchmarks.references import underdamped
 from benchmarks.small_problems import SMALL
 from tests.support import (
+    GATED_WAVE,
     Cosine,
     assert_same_bits,
     fit_briefly,
@@ -124,10 +125,9 @@ def test_option_b_replays_it(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "neuron"), [("bowl", "tanh"), ("wide sides", "tanh"), ("wave", "gated")]
+    "small", [SMALL["bowl"], SMALL["wide sides"], GATED_WAVE], ids=["bowl", "wide sides", "gated"]
 )
-def test_left_to_finish_it_reaches_the_exact_optimum(name, neuron):
-    small = replace(SMALL[name], neuron=neuron)
+def test_left_to_finish_it_reaches_the_exact_optimum(small):
     model = small.model()
     optimizer = small.optimizer(model, kind=tuned(plenty=math.inf))
     assert optimizer.fit(progress=False).converged
@@ -271,7 +271,7 @@ def test_a_run_that_stops_at_a_biased_point_is_not_called_converged():
 def test_more_particles_have_to_show_anew_that_they_are_level():
     count = [128]
     _, optimizer = stiff(particle_schedule=lambda _: count[0])
-    while not optimizer._run.state.info.level:
+    while not optimizer._run.state.info.has_plateaued:
         optimizer.step()
     count[0] = 512
     assert not fit_briefly(optimizer, 1).converged

@@ -67,12 +67,14 @@ def test_level_takes_calm_renewed_windows_at_the_floor(speed, renewal, excess, l
     drift, one = Drift.start(torch.zeros(1, 1)), torch.ones(1, 1)
     for epoch in range(30):
         drift = drift.after(speed * epoch * one, (speed * epoch * one) ** 2, 1)
-        drift = drift.judged(float(drift.measure(one)[0]), 1.0, renewal, excess)
-    assert drift.level == level
+        drift = drift.judged(
+            shift=float(drift.movement(one).shift), noise=1.0, renewal=renewal, excess=excess
+        )
+    assert drift.has_plateaued == level
 
 
 def test_the_history_and_the_bar_name_the_phase(capsys):
-    history = build(sample(400))[1].fit().history
+    history = build(sample(400), lambda1=1e-3, lambda2=1e-3)[1].fit().history
     assert (history[0].phase, history[-1].phase) == ("travel", "reweight")
     assert "reweight" in capsys.readouterr().err
 

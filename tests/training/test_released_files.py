@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from tests.fixtures.cases import RELEASES
-from tests.support import ROOT, assert_same_bits, fit_briefly, rms
+from tests.support import ROOT, assert_same_bits, fit_briefly, phase, rms
 from torch_psdca import PSDCA, MeanFieldNet
+from torch_psdca.solvers.bounded.family import BoundedFamily
+from torch_psdca.solvers.solved.family import SolvedFamily
 from torch_psdca.storage import schema
 
 FOLDER = ROOT / "tests/fixtures"
@@ -52,15 +54,18 @@ def test_a_checkpoint_opens_whole(release, name):
     assert_same_bits(after["weights"]["log"], before["log_weights"])
     assert after["verdict"]["lost"] == before["lost"]
     if transport := before.get("transport"):
-        assert after["phase"] == ("pool" if transport["drift"] else "travel")
-        assert_same_bits(after["own"]["motion"]["velocity"], transport["velocity"])
+        assert phase(optimizer) == ("pool" if transport["drift"] else "travel")
+        assert_same_bits(after["phase_state"]["motion"]["velocity"], transport["velocity"])
     elif descent := before.get("descent"):
-        motion, decay = after["own"]["motion"], 2 * before["lambdas"][0]
+        motion, decay = after["phase_state"]["motion"], 2 * before["lambdas"][0]
         torch.testing.assert_close(motion["velocity"] * decay**0.5, descent["velocity"])
         torch.testing.assert_close((motion["stiffness"] - 1) * decay, descent["stiffness"])
-        assert (after["phase"], motion["energy"]) == ("travel", descent["energy"])
+        assert (phase(optimizer), motion["energy"]) == ("travel", descent["energy"])
     else:
-        assert (after["phase"], after["own"]["step_size"]) == ("reweight", before["step_size"])
+        assert (phase(optimizer), after["phase_state"]["step_size"]) == (
+            "reweight",
+            before["step_size"],
+        )
 
 
 @every_case
@@ -151,9 +156,10 @@ def test_a_pickled_estimator_predicts_and_fits_again(release, name):
     assert estimator.fit(x, y).score(x, y) > score - 0.05
 
 
-def test_the_stored_names_are_those_of_format_4():
+@pytest.mark.parametrize("family", [BoundedFamily, SolvedFamily])
+def test_the_stored_names_are_the_documented_ones(family):
     """Renaming a field changes the format. It then needs a new version and a migration."""
     documented = (ROOT / "docs/reference/format.md").read_text()
-    for name, kind in schema.RECORDS.items():
+    for name, kind in schema.record_types(family).items():
         fields = ", ".join(f"`{field}`" for field in inspect.signature(kind).parameters)
-        assert f"| `{name}` | {fields} |" in documented
+        assert f"| `{name}` | {fields or 'None'} |" in documented

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.baselines.base import Baseline, descend, shake
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.free_particles import ParticleProblem
 
 
 class MFLD(Baseline):
@@ -16,7 +16,7 @@ class MFLD(Baseline):
     """
 
     def _move(
-        self, particles: Tensor, problem: Problem, lr: float, generator: torch.Generator
+        self, particles: Tensor, problem: ParticleProblem, lr: float, generator: torch.Generator
     ) -> dict[str, Any]:
         descend(problem, particles, lr)
         shake(particles, 2 * problem.lambda2 * lr, generator)

@@ -10,7 +10,7 @@ from torch_psdca.baselines.base import Baseline, shake, slopes
 from torch_psdca.data import loaders
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.model import MeanFieldNet
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.free_particles import ParticleProblem
 
 
 class PDA(Baseline):
@@ -49,21 +49,31 @@ class PDA(Baseline):
         self.param_groups[0].update(steps=count("steps", steps), batch_size=batch_size)
 
     def _move(
-        self, particles: Tensor, problem: Problem, lr: float, generator: torch.Generator
+        self, particles: Tensor, problem: ParticleProblem, lr: float, generator: torch.Generator
     ) -> dict[str, Any]:
-        state, group, feature_map = self._state, self.param_groups[0], problem.feature_map.coarse
-        t, batch_size, rate = state["step"] + 1, group["batch_size"], lr / problem.lambda2
+        state = self._state
+        group = self.param_groups[0]
+        t = state["step"] + 1
         features, derivatives = slopes(problem, particles)
-        terms = derivatives.to(particles) / (batch_size or problem.rows)
-        if batch_size:
-            rows = torch.randint(
-                problem.rows, (batch_size,), generator=generator, device=terms.device
-            )
-            terms = torch.zeros_like(terms).index_add_(0, rows, terms[rows])
-        sums = t * terms + (state["slope_sums"].to(terms) if t > 1 else 0)
-        coefficients = 2 * sums / ((t + 1) * (t + 2))
+        derivatives = derivatives.to(particles)
+        slope_sums = t * _batch_terms(derivatives, group["batch_size"], generator)
+        if t > 1:
+            slope_sums = slope_sums + state["slope_sums"].to(slope_sums)
+        coefficients = 2 * slope_sums / ((t + 1) * (t + 2))
+        rate = lr / problem.lambda2
+        decay = 1 - 2 * rate * problem.lambda1 * t / (t + 2)
         for step in range(group["steps"]):
-            _, gradient = feature_map.gradient(particles, coefficients, None if step else features)
-            particles.mul_(1 - 2 * rate * problem.lambda1 * t / (t + 2)).sub_(gradient, alpha=rate)
+            known = features if step == 0 else None
+            _, gradient = problem.feature_map.coarse.gradient(particles, coefficients, known)
+            particles.mul_(decay).sub_(gradient, alpha=rate)
             shake(particles, 2 * lr, generator)
-        return {"work": state["work"] + group["steps"], "slope_sums": sums}
+        return {"work": state["work"] + group["steps"], "slope_sums": slope_sums}
+
+
+def _batch_terms(derivatives: Tensor, batch_size: int | None, generator: torch.Generator) -> Tensor:
+    """Each row's part in the mean of ℓ′ over a minibatch, or over all rows."""
+    if batch_size is None:
+        return derivatives / len(derivatives)
+    shape = (batch_size,)
+    rows = torch.randint(len(derivatives), shape, generator=generator, device=derivatives.device)
+    return torch.zeros_like(derivatives).index_add_(0, rows, derivatives[rows] / batch_size)

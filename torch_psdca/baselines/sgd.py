@@ -11,7 +11,7 @@ from torch_psdca.baselines.base import Baseline, descend
 from torch_psdca.data import loaders
 from torch_psdca.losses import LossChoice
 from torch_psdca.network.model import MeanFieldNet
-from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.free_particles import ParticleProblem
 
 
 class SGD(Baseline):
@@ -48,22 +48,22 @@ class SGD(Baseline):
         batch_size = None if batch_size is None else count("batch_size", batch_size)
         self.param_groups[0]["batch_size"] = batch_size
 
-    def _start(self, like: Tensor, problem: Problem, generator: torch.Generator) -> Tensor:
+    def _start(self, like: Tensor, problem: ParticleProblem, generator: torch.Generator) -> Tensor:
         # With mirrored pairs an odd neuron starts at 0. NTK scaling would start at random.
-        particles, half = super()._start(like, problem, generator), len(like) // 2
+        particles = super()._start(like, problem, generator)
+        half = len(like) // 2
         particles[half : 2 * half] = -particles[:half]
         return particles
 
     def _move(
-        self, particles: Tensor, problem: Problem, lr: float, generator: torch.Generator
+        self, particles: Tensor, problem: ParticleProblem, lr: float, generator: torch.Generator
     ) -> dict[str, Any]:
-        part = problem
-        if batch_size := self.param_groups[0]["batch_size"]:
-            rows = torch.randint(
-                problem.rows, (batch_size,), generator=generator, device=particles.device
-            )
-            part = replace(
-                problem.through(problem.feature_map.on_rows(rows)), loss=problem.loss[rows]
-            )
-        descend(part, particles, lr)
-        return {"work": (self._state["step"] + 1) * part.rows / problem.rows}
+        batch = problem
+        batch_size = self.param_groups[0]["batch_size"]
+        if batch_size is not None:
+            shape = (batch_size,)
+            rows = torch.randint(problem.rows, shape, generator=generator, device=problem.device)
+            on_rows = problem.through(problem.feature_map.on_rows(rows))
+            batch = replace(on_rows, loss=problem.loss[rows])
+        descend(batch, particles, lr)
+        return {"work": (self._state["step"] + 1) * batch.rows / problem.rows}

@@ -1,1 +1,1 @@
-"""The objective, its potential, and the weighted particles that stand for its density."""
+"""Small parts that all layers share: weights, random streams, ranks and linear algebra."""

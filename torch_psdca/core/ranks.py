@@ -1,6 +1,6 @@
 """The processes that share a run. This is the trivial case of one process.
 
-`sharding/ranks.py` has the cases of several, which share either the particles or the rows.
+`process_group.py` has the cases of several, which share out either the particles or the rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,17 +10,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_psdca.network.features import FeatureSet
-from torch_psdca.solvers.bounded.cloud import Cloud
-from torch_psdca.solvers.problem import Problem
-
 T = TypeVar("T")
 
 
 class Ranks:
-    """`size` processes with room for `total` particles. `fewest` leave none of them without one."""
+    """`size` processes with room for `total` particles.
 
-    rank, size, fewest, share_rows = 0, 1, 1, False
+    Attributes:
+        fewest: The least number of particles that leaves no rank without one.
+    """
+
+    rank = 0
+    size = 1
+    fewest = 1
+    share_rows = False
+    share_particles = False
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -28,6 +32,10 @@ class Ranks:
     def share(self, count: int) -> slice:
         """This rank's part of `count` particles."""
         return slice(0, count)
+
+    def own_count(self, count: int) -> int:
+        share = self.share(count)
+        return int(share.stop - share.start)
 
     def own(self, values: Tensor) -> Tensor:
         return values[self.share(len(values))]
@@ -62,17 +70,15 @@ class Ranks:
         """Rank 0's tensors. Ranks on unlike processors can round differently."""
         return tensors
 
+    def agreed(self, *scalars: Tensor) -> list[float]:
+        """Rank 0's values of these, in one exchange and one wait for a GPU."""
+        (values,) = self.broadcast(torch.stack(scalars))
+        numbers: list[float] = values.tolist()
+        return numbers
+
     def on_first(self, compute: Callable[[], T], device: torch.device | None = None) -> T:
         """Rank 0 computes it. All get the result, on `device` or the CPU, or raise the error."""
         return compute()
 
     def require_same(self, values: dict[str, Any]) -> None:
         """Raise if another rank has other values."""
-
-    def pooled(self, own: FeatureSet, count: int) -> FeatureSet:
-        """The features of all `count` particles, as far as products with them go."""
-        return own
-
-    def take(self, problem: Problem, own: Tensor, count: int, parents: Tensor) -> Cloud:
-        """This rank's share of the `parents`, which index all `count` particles."""
-        return problem.cloud(own).take(parents)

@@ -1,9 +1,14 @@
-"""Walks through nested named tuples and dataclasses, by the names of their fields."""
+"""Records are nested dataclasses and named tuples. Each tensor's annotation says what it is.
 
-from collections.abc import Callable
+That is how a run's state is shared out among ranks, cast and stored. A tensor that is annotated as
+a plain `Tensor` has no role, and walking through its record raises an error.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from enum import Flag, auto
-from typing import Annotated, Any, TypeVar, cast
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
 from torch import Tensor
 
@@ -25,17 +30,52 @@ WorkingByRow = Annotated[Tensor, Role.WORKING | Role.BY_ROW]
 
 
 def members(record: Any) -> dict[str, Any] | None:
+    """A record's fields by name, or None for anything else."""
     if is_dataclass(record):
         return {entry.name: getattr(record, entry.name) for entry in fields(record)}
-    return record._asdict() if hasattr(record, "_asdict") else None
+    if hasattr(record, "_asdict"):
+        return dict(record._asdict())
+    return None
 
 
-def mapped(record: T, function: Callable[[str, Tensor], Tensor], name: str = "") -> T:
-    """With `function` applied to the name and value of each tensor in it, however deep."""
-    if isinstance(record, Tensor):
-        return cast(T, function(name, record))
-    if (found := members(record)) is not None:
-        return type(record)(**{key: mapped(value, function, key) for key, value in found.items()})
-    if type(record) is tuple:
-        return cast(T, tuple(mapped(value, function, name) for value in cast(Any, record)))
-    return record
+def mapped(record: T, function: Callable[[Role, Tensor], Tensor]) -> T:
+    """A copy, with `function` applied to the role and the value of each tensor, however deep."""
+    found = members(record)
+    if found is None:
+        return record
+    kind: type = type(record)
+    for name, value in found.items():
+        if isinstance(value, Tensor):
+            found[name] = function(_role(kind, name), value)
+        else:
+            found[name] = mapped(value, function)
+    return cast(T, kind(**found))
+
+
+def tensors(record: Any, wanted: Callable[[Role], bool]) -> list[Tensor]:
+    """Those with a `wanted` role, in the order of the fields."""
+    found = []
+
+    def collect(role: Role, values: Tensor) -> Tensor:
+        if wanted(role):
+            found.append(values)
+        return values
+
+    mapped(record, collect)
+    return found
+
+
+def with_tensors(record: T, wanted: Callable[[Role], bool], new: Iterable[Tensor]) -> T:
+    """A copy, with these in place of what `tensors` gives."""
+    remaining = iter(new)
+    return mapped(record, lambda role, values: next(remaining) if wanted(role) else values)
+
+
+@cache
+def _role(kind: type, name: str) -> Role:
+    annotation = get_type_hints(kind, include_extras=True)[name]
+    for alternative in (annotation, *get_args(annotation)):  # The field may be optional.
+        for mark in get_args(alternative):
+            if isinstance(mark, Role):
+                return mark
+    raise TypeError(f"{kind.__name__}.{name} holds a tensor, but its annotation gives no role")

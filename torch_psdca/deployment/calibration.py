@@ -17,7 +17,6 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.deployment.predictive import LabelPredictive, Predictive
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.model import MeanFieldNet, standard_outputs
-from torch_psdca.network.neurons import kind_of
 from torch_psdca.training.run import Hyperparameters, Run
 
 COVERED = 0.9  # The noise is set so that a band for this share of the targets holds that share.
@@ -61,11 +60,7 @@ def predictive(
             "target. For counts, the model's outputs give the distribution already"
         )
     model = copy.deepcopy(run.whole_model())
-    particles = _fair_sample(
-        model,
-        model.out_features if kind_of(model.neuron).has_output_weights else 0,
-        hyperparameters,
-    )
+    particles = _fair_sample(model, run.family.integrated_parameters, hyperparameters)
     backbone = None if run.source.backbone is None else _copied(run.source.backbone)
     sample = run.sample(run.source.rows())
     rows = _Scored.of(with_copies_merged(sample), model)
@@ -89,7 +84,7 @@ def predictive(
         return result
 
     if validation is None:
-        response = min(run.state.info.response, MOST_RESPONSE)
+        response = min(run.solver.response(run.state), MOST_RESPONSE)
         _calibrate_on_training_rows(result, rows, curvatures / units, response)
     else:
         held_out = _Scored.of(run.source.other(validation).rows(), model)

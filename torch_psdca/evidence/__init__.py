@@ -1,1 +1,1 @@
-"""Chooses the settings of `scale="auto"`: by marginal likelihood, and by held-out rows."""
+"""Chooses the settings of `scale="auto"` by the evidence: the marginal likelihood of the rows."""

@@ -13,30 +13,25 @@ from torch_psdca.data.memory import workplace
 from torch_psdca.data.sample import with_copies_merged
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.evidence import regularisation, relevance
 from torch_psdca.evidence.encoding import WIDE
+from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured
-from torch_psdca.evidence.regularisation import Fit
-from torch_psdca.network.model import MeanFieldNet, columns_of
-from torch_psdca.network.neurons import Kind, Readout, kind_of
-from torch_psdca.solvers.automatic import ROOM, TRIAL_ROWS
-from torch_psdca.solvers.bounded.tuning import Tuning
-from torch_psdca.solvers.solved.hidden import Hidden
+from torch_psdca.evidence.relevance import Evidence
+from torch_psdca.network.model import MeanFieldNet, columns_of, fixed_scale
+from torch_psdca.solvers.automatic import FEWEST_ROWS, ROOM, TRIAL_ROWS, TrialRows, gate_room
+from torch_psdca.solvers.family import Family
 
-RIDGE = 1e-2  # nλ2/R², where no evidence is asked. Less fits more closely, in more epochs.
-REAL_SCALE, BINARY_SCALE, CLASSES_SCALE = 6.0, 10.0, 5.0  # R, where a λ is given.
-GATE_ROOM = 1.3  # Times √K, since gates shrink the outputs and share the particles among them.
-# Bounded neurons cannot grow to make up for their prior. So their R is only so many amplitudes,
-# which learns features strongly, and the prior widens where real targets use up random features.
-BOUNDED, WIDER = 2.8, 2.0
-NOISIEST, NOISIEST_LOGIT = 0.4, 3.2  # Their R over √M, at most. More adds Monte Carlo noise.
-HELD_OUT = 0.2  # The least share of the rows.
-FEWEST_ROWS = 20  # To choose deviations on, or to hold out. Fewer say too little.
-DECISIVE = 5.0  # In nats: the evidence that sets aside a spread for each column, or a warm start.
+# Where a λ is given, no evidence is asked. These are then nλ2/R², and R for each kind of target.
+RIDGE = 1e-2  # Less fits more closely, in more epochs.
+REAL_SCALE = 6.0
+BINARY_SCALE = 10.0
+CLASSES_SCALE = 5.0
+# So many nats of evidence decide for a spread for each column, or against a warm start.
+DECISIVE = 5.0
 
 
 class Settings(NamedTuple):
-    """`work` is in single-particle gradients on all rows."""
+    """`work` is what choosing them took, in single-particle gradients on all rows."""
 
     standard: Standard | None
     lambda1: float
@@ -44,201 +39,178 @@ class Settings(NamedTuple):
     work: float = 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Chooses from a `sample` of the model's `total` rows. A backbone's outputs are `learnt`.
+    """Chooses for a family's model, from a `sample` of its `total` rows.
 
-    With a `scale` of the user's, every column counts alike.
+    Attributes:
+        from_backbone: Whether the inputs are a backbone's outputs, which will change.
     """
 
-    model: MeanFieldNet
+    family: Family
     sample: TrainingSet
     total: int
-    particles: int
-    learnt: bool = False
-    scale: float | None = None
+    from_backbone: bool = False
 
     def settings(
         self, lambda1: float | None, lambda2: float | None, kept: Standard | None = None
     ) -> Settings:
         """A `kept` standardisation stays as it is, unless it no longer suits the rows."""
-        model, factors = self.model, self.sample.loss.factors
-        standard, scale, deviation = None, model.scale, REACH / math.sqrt(model.in_features)
-        if model.standardisation is not None:
-            if lambda1 is None and lambda2 is None:
-                return self._merged().chosen(kept)
-            standard = self.plain
-            standard = kept if kept and self._suits(kept, standard) else standard
-            scale, deviation = standard.scale, float(standard.maps.deviation)
-        # So that a loss and its multiples, such as MSELoss, have the same optimum.
-        ridge, ratio = RIDGE * (1 if factors is None else float(factors.mean())), 2 * deviation**2
-        lambda2 = lambda2 or (ratio * lambda1 if lambda1 else ridge * scale**2 / self.total)
-        return Settings(standard, lambda1 or lambda2 / ratio, lambda2)
+        model = self._model
+        if model.standardisation is None:
+            deviation = REACH / math.sqrt(model.in_features)
+            return Settings(None, *self._completed(lambda1, lambda2, model.scale, deviation))
+        if lambda1 is None and lambda2 is None:
+            return self._merged()._by_evidence(kept)
+        standard = self._kept_or(self._plain, kept)
+        deviation = float(standard.maps.deviation)
+        return Settings(standard, *self._completed(lambda1, lambda2, standard.scale, deviation))
+
+    def _completed(
+        self, lambda1: float | None, lambda2: float | None, scale: float, deviation: float
+    ) -> tuple[float, float]:
+        """A λ that is not given keeps this deviation of the prior, or else the default ridge."""
+        ratio = 2 * deviation**2
+        if lambda2 is None and lambda1 is not None:
+            lambda2 = ratio * lambda1
+        elif lambda2 is None:
+            # The factor gives a loss and its multiples, such as MSELoss, the same optimum.
+            lambda2 = RIDGE * self.sample.loss.mean_factor * scale**2 / self.total
+        return lambda1 or lambda2 / ratio, lambda2
 
     @cached_property
-    def plain(self) -> Standard:
+    def _plain(self) -> Standard:
         """With no evidence, and an R that suits the kind of target."""
-        model, loss = self.model, self.sample.loss
-        standard = measured(
-            self.sample, model.out_features, model.particles.dtype, columns_of(model).kinds
+        model = self._model
+        kinds = columns_of(model).kinds
+        standard = measured(self.sample, model.out_features, model.particles.dtype, kinds)
+        scale = self._plain_scale(standard) * gate_room(model.out_features)
+        if self.from_backbone:
+            standard = standard.sharing(self.sample.inputs.whole())
+        return standard._replace(scale=fixed_scale(model) or scale)
+
+    def _plain_scale(self, standard: Standard) -> float:
+        loss = self.sample.loss
+        if not loss.real:
+            return CLASSES_SCALE if loss.base.coupled else BINARY_SCALE
+        sizes = standard.targets(loss.targets).abs()
+        farthest = float(sizes.where(sizes < standard.maps.target_bound, 0).max())
+        return max(REAL_SCALE, ROOM * farthest)
+
+    def _by_evidence(self, kept: Standard | None) -> Settings:
+        """With a scale of the user's, every column and output counts alike."""
+        family = self.family
+        has_fixed_scale = fixed_scale(self._model) is not None
+        fresh = self._plain if has_fixed_scale else self._with_deviations(roughly=kept is not None)
+        standard = self._kept_or(fresh, kept)
+        rows = self._trial_rows(standard)
+        loss = standard.changed(output_weight=1).loss(self.sample.loss).to(rows.inputs)
+        outputs = self._model.out_features
+        fit = mackay(family.trial_neuron(), rows, loss, outputs, family.most_dimensions())
+        work = 0.0
+        if standard is fresh and not has_fixed_scale:
+            weighted = standard.changed(output_weight=fit.output_weights)
+            standard, work = family.choose_scale(weighted, fit, rows)
+        ridge = family.ridge(fit) * float(standard.maps.easing)
+        lambda2 = ridge * standard.scale**2 / self.total
+        return Settings(
+            standard=standard,
+            lambda1=lambda2 / (2 * float(standard.maps.deviation) ** 2),
+            lambda2=lambda2,
+            work=work * len(self.sample) / self.total,
         )
-        scale = CLASSES_SCALE if loss.base.coupled else BINARY_SCALE
-        if loss.real:
-            bound, targets = standard.maps.target_bound, standard.targets(loss.targets).abs()
-            scale = max(REAL_SCALE, ROOM * float(targets.where(targets < bound, 0).max()))
-        standard = standard.sharing(self.sample.inputs.whole()) if self.learnt else standard
-        return standard._replace(scale=self.scale or scale * self._gate_room())
-
-    def chosen(self, kept: Standard | None) -> Settings:
-        standard = self.plain if self.scale else self._with_deviations(kept is not None)
-        standard = kept if kept and self._suits(kept, standard) else standard
-        neuron, hidden = kind_of(self.model.neuron), self._hidden(standard)
-        loss = standard.changed(output_weight=1).loss(self.sample.loss).to(self._like)
-        # Re-weighting is all that fits a user's bounded neuron.
-        most = (
-            math.inf
-            if neuron.has_output_weights or neuron.closed_form
-            else self.particles / Tuning.plenty
-        )
-        fit, work = regularisation.mackay(hidden, loss, most), 0.0
-        ridge = fit.ridge if neuron.has_output_weights else min(fit.ridge, fit.most_ridge)
-        if standard is not kept and not self.scale:
-            standard = standard.changed(output_weight=fit.weights)
-            if neuron.has_output_weights:
-                standard, work = self._cooled(standard, hidden, fit)
-            else:
-                standard = self._bounded(standard, fit, ridge)
-        lambda2 = ridge * float(standard.maps.easing) * standard.scale**2 / self.total
-        lambda1 = lambda2 / (2 * float(standard.maps.deviation) ** 2)
-        return Settings(standard, lambda1, lambda2, work * len(loss) / self.total)
-
-    def _cooled(self, standard: Standard, hidden: Hidden, fit: Fit) -> tuple[Standard, float]:
-        loss = standard.loss(self.sample.loss).to(self._like)
-        temperature, easing, work, held = regularisation.TEMPERATURE, 1.0, 0.0, self._held()
-        if held.sum() >= FEWEST_ROWS:
-            held = held.to(self._like.device)
-            temperature, easing, work = regularisation.cooled(hidden, loss, held, fit)
-        scale = fit.amplitude * math.sqrt(temperature / easing)
-        return standard.changed(easing=easing)._replace(scale=scale), work
-
-    def _bounded(self, standard: Standard, fit: Fit, ridge: float) -> Standard:
-        """R is such a neuron's bound too, and sets its noise. Smaller inputs make up a `ridge`."""
-        widening = WIDER ** min(2 * fit.crowding, 1) ** 2 if self.sample.loss.real else 1
-        noisiest = NOISIEST_LOGIT if self.sample.loss.base.on_labels else NOISIEST * widening
-        scale = min(BOUNDED * fit.amplitude, noisiest * self._gate_room() * self.particles**0.5)
-        scale = max(scale, ROOM * fit.largest * self._gate_room())
-        standard = standard.stretched(math.sqrt(ridge / fit.ridge))
-        return standard.changed(deviation=widening)._replace(scale=scale)
 
     def _with_deviations(self, roughly: bool) -> Standard:
-        standard, evidence = self.plain, self._evidence
+        """With the prior's deviation for each group of inputs that the evidence favours."""
         if len(self.sample) < FEWEST_ROWS:
-            return standard
-        maps, inputs = standard.maps, self._inputs(standard)
-        groups = (
-            torch.arange(inputs.shape[1], device="cpu")
-            if maps.encoding is None
-            else maps.encoding.groups()
-        )
-        rows = self.sample.inputs.whole()
-        rows = rows if maps.encoding is None else maps.encoding(rows)
-        if not self.learnt and rows.shape[1] >= WIDE and len(groups.unique()) == len(groups):
-            shared = self._shared(standard, rows)
-            if evidence.gain(self._inputs(shared), inputs) < DECISIVE:
-                standard, inputs, groups = shared, self._inputs(shared), torch.zeros_like(groups)
-        if self.learnt or groups.max() >= len(rows):  # So many deviations would fit the noise.
-            groups = torch.zeros_like(groups)
-        steps = relevance.Evidence.steps // (
-            3 if roughly or (self._neuron().closed_form and not groups.any()) else 1
-        )
-        factors = evidence.deviations(inputs, groups, self.model.in_features, steps)
-        gain = evidence.gain(inputs, inputs * factors.to(inputs))
+            return self._plain
+        standard, groups = self._grouped()
+        inputs = self._inputs(standard)
+        has_little_to_choose = self.family.trial_neuron().homogeneous and not groups.any()
+        steps = Evidence.steps // 3 if roughly or has_little_to_choose else Evidence.steps
+        factors = self._evidence.deviations(inputs, groups, self._model.in_features, steps)
+        gain = self._evidence.gain(inputs, inputs * factors.to(inputs))
         return standard.stretched(factors) if gain > DECISIVE else standard
 
-    def _shared(self, standard: Standard, rows: Tensor) -> Standard:
-        """With one spread for all the numbers, which an encoding has standardised apart."""
-        if (encoding := standard.maps.encoding) is None:
-            shared = standard.sharing(rows)
-            return shared.changed(
-                input_factor=shared.maps.input_factor * (standard.maps.input_factor > 0)
-            )
-        sizes = torch.nn.functional.pad(
-            1 / encoding.factor, (0, rows.shape[1] - len(encoding.factor))
-        ).nan_to_num(0, 0)
-        spreads = standard.maps.input_spread
-        return standard.stretched(sizes * (spreads.norm() / (sizes * spreads).norm()).nan_to_num(1))
+    def _grouped(self) -> tuple[Standard, Tensor]:
+        """The standardisation to start from, and each input's group. A group has one deviation."""
+        standard = self._plain
+        encoding = standard.maps.encoding
+        width = len(standard.maps.input_factor)
+        groups = torch.arange(width, device="cpu") if encoding is None else encoding.groups()
+        one_group = torch.zeros_like(groups)
+        if self.from_backbone:
+            return standard, one_group
+        may_be_pixels = width >= WIDE and len(groups.unique()) == width
+        if may_be_pixels:
+            shared = self._with_one_spread(standard)
+            if self._evidence.gain(self._inputs(shared), self._inputs(standard)) < DECISIVE:
+                return shared, one_group
+        if groups.max() >= len(self.sample):  # So many deviations would fit the noise.
+            return standard, one_group
+        return standard, groups
 
-    def _suits(self, kept: Standard, fresh: Standard) -> bool:
-        old, new = kept.maps, fresh.maps
-        ratios = (old.output_spread / new.output_spread).nan_to_num(1)
-        moved = (old.output_centre - new.output_centre).abs() > new.output_spread.maximum(
-            old.output_spread
-        )
-        if moved.any() or (ratios.log2().abs() > 1).any():
-            return False
+    def _with_one_spread(self, standard: Standard) -> Standard:
+        """For all the numbers. Those that never varied still count for nothing."""
+        maps = standard.maps
+        if maps.encoding is None:
+            shared = standard.sharing(self.sample.inputs.whole())
+            factor = shared.maps.input_factor.where(maps.input_factor > 0, 0)
+            return shared.changed(input_factor=factor)
+        # The encoding has standardised each number by its own size, so this undoes that.
+        flags = len(maps.input_factor) - len(maps.encoding.factor)
+        sizes = torch.nn.functional.pad(1 / maps.encoding.factor, (0, flags)).nan_to_num(0, 0)
+        keeps_total = (maps.input_spread.norm() / (sizes * maps.input_spread).norm()).nan_to_num(1)
+        return standard.stretched(sizes * keeps_total)
+
+    def _kept_or(self, fresh: Standard, kept: Standard | None) -> Standard:
         if (
-            self.sample.loss.base.on_labels
-            and not (old.output_centre == 0).all() & (old.output_spread == 1).all()
+            kept is not None
+            and self._suits_targets(kept, fresh)
+            and self._suits_inputs(kept, fresh)
         ):
-            return False
-        evidence, inputs = self._evidence, [self._inputs(s) for s in (kept, fresh)]
-        # The fresh one is fitted to these rows, and both are judged on random particles.
-        margin = DECISIVE + (self.model.in_features + min(len(inputs[0]), TRIAL_ROWS) / 25) / 2
-        return evidence.gain(*inputs) < margin
+            return kept
+        return fresh
+
+    def _suits_targets(self, kept: Standard, fresh: Standard) -> bool:
+        """Whether their centre has moved by under a spread, and that by under a factor of two."""
+        old = kept.maps
+        new = fresh.maps
+        if self.sample.loss.base.on_labels:
+            return bool((old.output_centre == 0).all() and (old.output_spread == 1).all())
+        shift = (old.output_centre - new.output_centre).abs()
+        has_moved = shift > new.output_spread.maximum(old.output_spread)
+        doublings = (old.output_spread / new.output_spread).nan_to_num(1).log2().abs()
+        return not (has_moved.any() or (doublings > 1).any())
+
+    def _suits_inputs(self, kept: Standard, fresh: Standard) -> bool:
+        # The fresh one is fitted to these rows, which is worth half a nat a column. Both are judged
+        # on random particles, whose noise is worth a nat for every 50 rows.
+        rows = min(len(self.sample), TRIAL_ROWS)
+        margin = DECISIVE + self._model.in_features / 2 + rows / 50
+        return self._evidence.gain(self._inputs(kept), self._inputs(fresh)) < margin
 
     def _merged(self) -> "Selection":
         rows = with_copies_merged(self.sample)
         total = round(self.total * len(rows) / len(self.sample))
-        return self if rows is self.sample else replace(self, sample=rows, total=total)
+        return replace(self, sample=rows, total=total)
 
-    def _held(self) -> Tensor:
-        """All but as many as a trial's few particles suit. A row's draws stay together."""
-        origins = self.sample.origins
-        if origins is None:
-            origins = torch.arange(len(self.sample.loss), device="cpu")
-        count, generator = int(origins.max()) + 1, torch.Generator().manual_seed(0)
-        order = torch.randperm(count, generator=generator, device="cpu")
-        return order[origins] >= count * min(1 - HELD_OUT, TRIAL_ROWS / len(origins))
-
-    def _hidden(self, standard: Standard) -> Hidden:
-        neuron, inputs, basis = self._neuron(), self._inputs(standard), None
-        if neuron.closed_form:
-            basis = leading_directions(inputs).to(inputs)
-            inputs = rotated(inputs, basis)
-        return Hidden(neuron, [inputs], inputs[:0], basis, self.model.out_features, 1.0, True)
-
-    def _neuron(self) -> Kind:
-        neuron = kind_of(self.model.neuron)
-        return (
-            neuron
-            if neuron.has_output_weights
-            else Readout(_FirstOutput(neuron, self.model.out_features))
-        )
+    def _trial_rows(self, standard: Standard) -> TrialRows:
+        inputs = self._inputs(standard)
+        if not self.family.trial_neuron().closed_form:
+            return TrialRows(sample=self.sample, inputs=inputs, basis=None)
+        basis = leading_directions(inputs).to(inputs)
+        return TrialRows(sample=self.sample, inputs=rotated(inputs, basis), basis=basis)
 
     @cached_property
-    def _evidence(self) -> relevance.Evidence:
-        loss = self.plain.loss(self.sample.loss)
-        return relevance.Evidence(self._neuron(), loss, self.model.out_features, self._like.device)
+    def _evidence(self) -> Evidence:
+        loss = self._plain.loss(self.sample.loss)
+        device = workplace(self._model).device
+        return Evidence(self.family.trial_neuron(), loss, self._model.out_features, device)
 
     def _inputs(self, standard: Standard) -> Tensor:
-        return standard.apply(self.sample).inputs.whole().to(self._like)
-
-    def _gate_room(self) -> float:
-        outputs = self.model.out_features
-        return GATE_ROOM * math.sqrt(outputs) if outputs > 1 else 1
+        return standard.apply(self.sample).inputs.whole().to(workplace(self._model))
 
     @property
-    def _like(self) -> Tensor:
-        return workplace(self.model)
-
-
-class _FirstOutput(NamedTuple):
-    neuron: Kind
-    outputs: int
-
-    def num_parameters(self, in_features: int, out_features: int) -> int:
-        return self.neuron.num_parameters(in_features, self.outputs)
-
-    def __call__(self, particles: Tensor, inputs: Tensor, /) -> Tensor:
-        activations, gates = self.neuron.factors(particles, inputs, self.outputs)
-        return activations[:, :, 0] * gates[:, :1]
+    def _model(self) -> MeanFieldNet:
+        return self.family.model

@@ -1,1 +1,1 @@
-"""One epoch, as a function from a state to the next."""
+"""An epoch as a function from a state to the next, for each family of neurons."""

@@ -1,72 +1,66 @@
 """The objective: P(p) = (1/n) Σ ℓ_i(E_p[h_i]) + λ1·E_p‖θ‖² + λ2·E_p[log p]."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Generic
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
-from typing_extensions import TypeVar
 
+from torch_psdca.core.precision import LOSS_ROUNDING
 from torch_psdca.losses import RowLoss
-from torch_psdca.solvers.bounded.cloud import Cloud
-from torch_psdca.solvers.bounded.feature_maps import FeatureMap
-
-F = TypeVar("F", default=FeatureMap, covariant=True)
 
 
-@dataclass(frozen=True)
-class Problem(Generic[F]):
-    """`loss` is on the device of the feature map.
+@dataclass(frozen=True, kw_only=True)
+class Problem(ABC):
+    """A neuron bound to this rank's training rows, with their loss and the two λ.
 
-    Where ranks share the rows, it has this rank's. The others hold the rows `elsewhere`, and
-    `summed` adds up a tensor over all of them.
+    A problem fixes the coordinates in which particles move. A particle in those coordinates is
+    called a position.
     """
 
-    feature_map: F
     loss: RowLoss
-    lambda1: float
-    lambda2: float
-    elsewhere: int = 0
-    summed: Callable[[Tensor], Tensor] = torch.clone
-    _latest: list[Cloud] = field(default_factory=list, repr=False)
-
-    def cloud(self: "Problem", positions: Tensor) -> Cloud:
-        """These positions with their features. Those of the latest call are kept."""
-        if not self._latest or self._latest[0].positions is not positions:
-            self._latest.clear()
-            self.keep(Cloud(positions, self.feature_map.features(positions)))
-        return self._latest[0]
-
-    def keep(self, cloud: Cloud) -> None:
-        """Spare `cloud` its work. The features must have the bits that it would give them."""
-        self._latest[:] = [cloud]
-
-    def mean(self, values: Tensor) -> Tensor:
-        """Over the rows."""
-        return self.summed(values.sum(0)) / self.rows
-
-    def through(self: "Problem", feature_map: FeatureMap) -> "Problem":
-        same = feature_map is self.feature_map
-        return self if same else replace(self, feature_map=feature_map, _latest=[])
+    lambda1: float = 1.0
+    lambda2: float = 1.0
 
     @property
-    def coarse(self: "Problem") -> "Problem":
-        """With the feature map that steers moves."""
-        return self.through(self.feature_map.coarse)
+    @abstractmethod
+    def like(self) -> Tensor:
+        """A tensor on the device and in the dtype of the positions."""
 
     @property
-    def scale(self: "Problem") -> float:
-        return self.feature_map.scale
+    @abstractmethod
+    def scale(self) -> float:
+        """R, the factor on the neuron."""
 
-    @property
-    def like(self: "Problem") -> Tensor:
-        return self.feature_map.inputs
+    @abstractmethod
+    def positions(self, particles: Tensor) -> Tensor:
+        """From the user's coordinates."""
+
+    @abstractmethod
+    def particles(self, positions: Tensor, unseen_std: float, generator: torch.Generator) -> Tensor:
+        """In the user's coordinates. Directions that no row reaches are drawn with `unseen_std`."""
+
+    def intercepts(self, positions: Tensor) -> Tensor | None:
+        """One for each output, if the positions hold any."""
+        return None
 
     @property
     def rows(self) -> int:
-        return len(self.loss) + self.elsewhere
+        """n, over all ranks."""
+        return len(self.loss)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Over the rows of all ranks."""
+        return values.sum(0) / self.rows
+
+    def with_lambdas(self, lambda1: float, lambda2: float) -> Self:
+        return replace(self, lambda1=lambda1, lambda2=lambda2)
+
+    @property
+    def lambdas(self) -> tuple[float, float]:
+        return self.lambda1, self.lambda2
 
     @property
     def device(self) -> torch.device:
@@ -81,6 +75,25 @@ class Problem(Generic[F]):
     def prior_std(self) -> float:
         return math.sqrt(self.lambda2 / (2 * self.lambda1))
 
-    @property
-    def lambdas(self) -> tuple[float, float]:
-        return self.lambda1, self.lambda2
+    def fenchel_gap(self, predictions: Tensor, duals: Tensor) -> Tensor:
+        """(1/n) Σ [ℓ_i(f_i) + ℓ*_i(g_i) − f_i·g_i], which is P(q) − D(g) less λ2·KL(q ‖ p[g]).
+
+        It means something only on particles that g was not fitted to. On the others it falls to
+        zero whatever the truth. No row's term can be negative. If one is, past rounding, that term
+        is the result, for `require_sound` to refuse.
+        """
+        values = self.loss.value(predictions)
+        products = (predictions * duals).sum(1)
+        terms = values + self.loss.conjugate(duals) - products
+        sizes = 1 + values.abs() + products.abs()
+        worst = terms.add(sizes, alpha=LOSS_ROUNDING).min()
+        return worst.where(worst < 0, self.mean(terms.clamp(min=0)))
+
+
+def require_sound(gap: float) -> None:
+    if gap < 0:
+        raise RuntimeError(
+            f"a row's duality gap is {gap:.3g}, but none can be negative. The loss is not convex, "
+            "or its methods disagree: check its conjugate. The model and optimizer keep their last "
+            "good state"
+        )

@@ -1,84 +1,110 @@
-"""Everything that a run carries from one step to the next."""
+"""What every run carries from one step to the next. Each family adds its own fields."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from torch import Tensor
 
-from torch_psdca.core.records import mapped
+from torch_psdca.core.records import ByParticle, ByRow, Role, mapped
 from torch_psdca.core.weights import Weights
-from torch_psdca.solvers.bounded.modes.watch import Verdict
 
 
-class Info(NamedTuple):
-    """What an epoch measured. The gap is that of duals which were not fitted to its particles.
+@dataclass(frozen=True, kw_only=True)
+class Info:
+    """What an epoch measured.
 
     Attributes:
-        noise: The Monte Carlo floor that the moving particles would have if they were independent.
-        resolution: The floor that is left once they are fitted together.
-        renewal: From 0 if the particles were frozen, to 1 if they are as new.
-        rise: That of the dual, in the epoch's re-weighting.
-        judged: Whether the phase has just ended a stretch, after which another may take over.
-        level: Whether the predictions have stopped drifting.
-        steady: Whether little is left to gain.
-        response: How far the particles' motion makes a prediction follow its own target.
+        gap: The duality gap's first term, for duals that were not fitted to the epoch's particles.
+        floor: What Monte Carlo noise alone would make the gap.
+        acceptance: The share of the moves that were kept.
+        renewal: From 0 if the particles were frozen, to 1 or more if they are as new.
+        ends_stretch: Whether the phase has come to a point where another may take over.
+        is_steady: Whether little is left to gain.
+        has_plateaued: Whether the predictions have stopped drifting.
     """
 
     gap: float = 0.0
     floor: float = 0.0
-    noise: float = 0.0
     acceptance: float = 1.0
     renewal: float = 0.0
-    rise: float = 0.0
-    judged: bool = False
-    level: bool = False
-    steady: bool = False
-    resolution: float = 0.0
-    response: float = 0.0
+    ends_stretch: bool = False
+    is_steady: bool = False
+    has_plateaued: bool = False
+
+    def in_new_phase(self) -> Self:
+        """What the last phase concluded does not hold for the next."""
+        return replace(self, ends_stretch=False, has_plateaued=False)
+
+    def further_scalars(self) -> dict[str, float]:
+        """The fields of an epoch's record that only this family measures."""
+        return {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class PhaseState:
+    """The phase that a run is in, with what that phase alone needs to go on."""
+
+    name: ClassVar[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start(PhaseState):
+    """No solver has worked on the state's particles, if it has any."""
+
+    name = "start"
+
+
+@dataclass(frozen=True, kw_only=True)
 class State:
     """A step returns a new state and never writes to an old one's tensors, so it cannot half fail.
 
     Attributes:
         positions: This rank's share of the model's active particles. Empty before the first epoch.
         weights: Those of all active particles.
-        duals: g, float64, `[n, K]`.
-        phase: The name of the phase, and `own` its record, which only it reads.
-        held: Whether the last step could not choose its phase.
+        duals: g, `[n, K]`.
         epoch: The number of resamplings so far.
         lambdas: λ1 and λ2 at the last one.
         work: Gradient evaluations.
     """
 
-    positions: Tensor
+    positions: ByParticle
     weights: Weights
-    duals: Tensor
-    phase: str = "start"
-    own: Any = None
-    held: bool = False
+    duals: ByRow
+    info: Info
+    phase_state: PhaseState = Start()
     epoch: int = 0
     lambdas: tuple[float, float] = (0.0, 0.0)
     work: float = 0.0
-    info: Info = field(default_factory=Info)
-    verdict: Verdict = field(default_factory=Verdict)
-
-    @staticmethod
-    def initial(duals: Tensor) -> "State":
-        return State(duals.new_empty(0, 0), Weights(duals.new_empty(0)), duals)
 
     @property
     def active(self) -> int:
+        """The number of particles that carry weight, on all ranks."""
         return len(self.weights)
 
-    def map_particles(self, function: Callable[[Tensor], Tensor]) -> "State":
-        """With `function` applied to each tensor that has a row for each of a rank's particles."""
-        names = ("positions", "velocity") if self.active else ()
-        return mapped(self, lambda name, values: function(values) if name in names else values)
+    @property
+    def phase(self) -> str:
+        return self.phase_state.name
 
-    def to(self, like: Tensor) -> "State":
+    @property
+    def awaits_adoption(self) -> bool:
+        """Whether it holds particles that `Solver.adopt` must take over before the next step."""
+        return self.active > 0 and isinstance(self.phase_state, Start)
+
+    def map_particles(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """With `function` applied to each tensor that has a row for each of a rank's particles."""
+        if not self.active:
+            return self
+        return mapped(
+            self, lambda role, values: function(values) if Role.BY_PARTICLE in role else values
+        )
+
+    def to(self, like: Tensor) -> Self:
         """On `like`'s device, and but for what must be float64, in its dtype."""
-        narrow = ("positions", "velocity", "stiffness", "steps", "basis", "force", "curvature")
-        return mapped(self, lambda name, values: values.to(like if name in narrow else like.device))
+        return mapped(
+            self, lambda role, values: values.to(like if Role.WORKING in role else like.device)
+        )
+
+    def with_history_of(self, later: Self) -> Self:
+        """These particles and duals, with the counts and conclusions of a later state."""
+        return replace(self, epoch=later.epoch, work=later.work, info=later.info)

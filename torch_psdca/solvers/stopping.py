@@ -1,32 +1,60 @@
-"""Tells when the predictions have stopped drifting.
+"""Why a run stops, and the test of whether its predictions have stopped drifting.
 
 A small gap is not enough: particles that barely move, or whose duals follow them, give one
 anywhere. So a run is cut into windows that grow with it, and two windows' mean predictions are
-compared, as split R-hat does. It is level when they differ by less than the model's own noise.
+compared, as split R-hat does. It has plateaued when they differ by less than the model's own noise.
 """
 
 import math
+import sys
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-WINDOW = 0.3  # Of the run so far. More sees a slower drift, and stops later.
+from torch_psdca.core.records import ByRow
+
+WINDOW = 0.3  # A window's share of the run so far. More sees a slower drift, and stops later.
 
 
-class Drift(NamedTuple):
-    """The open window's sums of f and of f², and the last window's mean.
+class Stop(Enum):
+    PLATEAU = "the predictions have stopped drifting"
+    TOLERANCE = "the duality gap is under the tolerance"
+    STEADY = "little is left to gain"
+    RENEWED = "the particles are as new"
+    EPOCHS = "the epochs have run out"
+
+
+class Movement(NamedTuple):
+    """Sums over the rows, weighted by ℓ″.
 
     Attributes:
-        samples: Those in the open window. `age` counts those of the whole run.
-        renewal: How far the window has renewed the particles. It cannot close before 1.
-        excess: Its sum of a measure that must not be positive, such as the gap over its floor.
-        ratio: The last drift that was measured, over the model's noise.
+        shift: The square of the change in the mean predictions since the last window.
+        variance: That of the predictions within the open window.
     """
 
-    total: Tensor
-    squares: Tensor
-    previous: Tensor | None = None
+    shift: Tensor
+    variance: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift:
+    """The open window, and what the last one showed.
+
+    Attributes:
+        total: The open window's sum of the predictions f, and `squares` its sum of f².
+        previous: The last window's mean of f, or None in the first window.
+        age: The samples of f in the whole run, and `samples` those in the open window.
+        renewal: How far the open window has renewed the particles. It cannot close before 1.
+        excess: Its sum of a measure that must not be positive, such as the gap over its floor.
+        ratio: The last shift that was measured, over the model's noise.
+    """
+
+    total: ByRow
+    squares: ByRow
+    previous: ByRow | None = None
     age: int = 0
     samples: int = 0
     renewal: float = 0.0
@@ -34,28 +62,42 @@ class Drift(NamedTuple):
     ratio: float = math.inf
 
     @staticmethod
-    def start(like: Tensor, age: int = 0, previous: Tensor | None = None) -> "Drift":
-        return Drift(torch.zeros_like(like), torch.zeros_like(like), previous, age)
+    def start(like: Tensor, *, age: int = 0, previous: Tensor | None = None) -> "Drift":
+        zeros = torch.zeros_like(like)
+        return Drift(total=zeros, squares=zeros, previous=previous, age=age)
 
     @property
-    def level(self) -> bool:
+    def has_plateaued(self) -> bool:
         return self.ratio <= 1
 
+    def after_one(self, predictions: Tensor) -> "Drift":
+        return self.after(predictions, predictions.square(), 1)
+
     def after(self, total: Tensor, squares: Tensor, samples: int) -> "Drift":
-        total, squares, age = self.total + total, self.squares + squares, self.age + samples
-        return self._replace(total=total, squares=squares, age=age, samples=self.samples + samples)
+        """With the sums of so many more samples."""
+        return replace(
+            self,
+            total=self.total + total,
+            squares=self.squares + squares,
+            age=self.age + samples,
+            samples=self.samples + samples,
+        )
 
-    def measure(self, curvature: Tensor) -> Tensor:
-        """Σ ℓ″·(the shift of the mean)², and Σ ℓ″·(the variance within the window)."""
+    def movement(self, curvature: Tensor) -> Movement:
         mean = self.total / self.samples
-        shift = mean if self.previous is None else mean - self.previous
-        parts = torch.stack([shift.square(), self.squares / self.samples - mean.square()])
-        return (curvature * parts).sum((1, 2))
+        change = mean if self.previous is None else mean - self.previous
+        variances = self.squares / self.samples - mean.square()
+        return Movement(
+            shift=(curvature * change.square()).sum(), variance=(curvature * variances).sum()
+        )
 
-    def judged(self, shift: float, noise: float, renewal: float, excess: float) -> "Drift":
-        """After one more epoch. A window that is long enough is closed."""
-        renewal, excess = self.renewal + renewal, self.excess + excess
+    def judged(self, *, shift: float, noise: float, renewal: float, excess: float = 0) -> "Drift":
+        """After one more epoch. A window that is long enough is closed, and the next one opens."""
+        renewal += self.renewal
+        excess += self.excess
         if self.samples < WINDOW * self.age or renewal < 1:
-            return self._replace(renewal=renewal, excess=excess)
-        ratio = math.inf if self.previous is None or excess > 0 else shift / max(noise, 1e-300)
-        return Drift.start(self.total, self.age, self.total / self.samples)._replace(ratio=ratio)
+            return replace(self, renewal=renewal, excess=excess)
+        following = Drift.start(self.total, age=self.age, previous=self.total / self.samples)
+        if self.previous is None or excess > 0:
+            return following
+        return replace(following, ratio=shift / max(noise, sys.float_info.min))

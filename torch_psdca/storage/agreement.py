@@ -1,17 +1,49 @@
-"""Checks that the ranks of a new run were all given the same problem."""
+"""What makes two runs the same problem: a checkpoint's and this one, or those of two ranks."""
 
-from torch_psdca.storage.schema import identity
+from typing import Any
+
 from torch_psdca.training.run import Run
 
 
-def require_one_problem(run: Run) -> None:
+def identity(run: Run) -> dict[str, Any]:
+    """A loss's factors are part of the data."""
+    model = run.model
+    neuron = run.family.neuron
+    return {
+        "rows": sum(run.ranks.row_holders(len(run.source.given))),
+        "in_features": model.in_features,
+        "out_features": model.out_features,
+        "num_particles": run.ranks.total,
+        "parameters per particle": neuron.num_parameters(model.in_features, model.out_features),
+        "scale": model.scale if run.standard is None else "auto",
+        "backbone": run.source.backbone is not None,
+        "neuron": neuron.name,
+        "loss": run.source.given.loss.base.name,
+        **{role: part.name for role, part in run.solver.parts().items()},
+        "data": run.family.data_identity(run.source),
+    }
+
+
+def require_same_problem(run: Run, stored_identity: dict[str, Any]) -> None:
+    theirs = {"backbone": False} | stored_identity  # Formats 1 and 2 had no backbones.
+    differences = []
+    for name, value in identity(run).items():
+        if theirs.get(name) == value:
+            continue
+        if name == "data":
+            differences.append("the data's values or their order, or the weights in the loss")
+        else:
+            differences.append(f"{name} ({theirs.get(name)} in the checkpoint, {value} here)")
+    if differences:
+        listed = "; ".join(differences)
+        raise ValueError(f"the checkpoint is from another problem. It differs in {listed}")
+
+
+def require_one_problem_on_all_ranks(run: Run) -> None:
+    parts = run.solver.parts().values()
     settings = {
-        "the sampler's settings or resample_every": {
-            name: vars(part) for name, part in run.solver.parts.items()
-        },
+        "the sampler's settings or resample_every": [part.settings for part in parts],
         "dtype": run.model.particles.dtype,
-        "memory_limit": run.budget.limit,
+        "memory_limit": run.family.budget.limit,
     }
     run.ranks.require_same(identity(run) | settings)
-    # Its rotation is exchanged now, so that a loop may log on one rank alone.
-    run.problem(1, 1)

@@ -9,6 +9,7 @@ import torch
 
 from torch_psdca.data.memory import workplace
 from torch_psdca.storage import files, schema
+from torch_psdca.storage.migrations import Stored
 from torch_psdca.training.endings import Progress
 from torch_psdca.training.run import Run
 
@@ -23,7 +24,7 @@ class Checkpoint:
 
     def save(self, progress: Progress) -> None:
         run = self.run
-        marks = [schema.stored(run.whole(mark)) for mark in progress.marks]
+        marks = [schema.stored_state(run, mark) for mark in progress.marks]
         content = {
             "model": run.whole_model().state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -39,40 +40,49 @@ class Checkpoint:
         run = self.run
         if not run.ranks.on_first(self.path.exists):
             return Progress()
-        model, optimizer, fit = run.ranks.on_first(
-            partial(files.read, self.path, ("model", "optimizer", "fit"))
-        )
-        with schema.whole():
+        read = partial(files.read, self.path, ("model", "optimizer", "fit"))
+        model, optimizer, fit = run.ranks.on_first(read)
+        with schema.damage_explained():
             schema.check(run, optimizer)
-            saved = optimizer["param_groups"][0] | {"seed": optimizer[schema.KEY]["seed"]}
-            here = self.optimizer.param_groups[0] | {"seed": run.solver.seed}
-            ahead = optimizer[schema.KEY]["state"]["epoch"] > run.state.epoch
-            lambdas = ("lambda1", "lambda2")
-        ours = not ahead and (saved["lambda1"], saved["lambda2"]) in run.lambdas
-        fixed = (
-            [name for name in lambdas if name in given]
-            if ahead
-            else [*lambdas * (not ours), "seed"]
-        )
-        for name in fixed:
-            if saved[name] != here[name]:
-                raise ValueError(
-                    f"{self.path} was saved with {name}={saved[name]:g}, but this optimizer has "
-                    f"{here[name]:g}. Choose another path, or resume with the saved value. "
-                    "You can then change a lambda in param_groups"
-                )
-        if not ahead:
+            saved_run = schema.unwrap(optimizer)
+            saved = optimizer["param_groups"][0] | {"seed": saved_run["seed"]}
+            is_ahead = saved_run["state"]["epoch"] > run.state.epoch
+        if not is_ahead:
+            self._require_own(saved)
             return Progress()
-        for name in ("lr", *["seed"] * ("seed" in given)):
-            if saved[name] != here[name]:
-                warnings.warn(
-                    f"fit resumes the run in {self.path}, whose {name}={saved[name]} replaces this "
-                    f"optimizer's {here[name]}. For a new run, choose another path",
-                    stacklevel=3,
-                )
+        self._require_same(saved, given & {"lambda1", "lambda2"})
+        self._warn_of_replaced(saved, {"lr"} | (given & {"seed"}))
         self.optimizer.load_state_dict(optimizer)
         if run.ranks.size == 1:
             run.model.load_state_dict(model)
-        marks = (run.own(schema.restored_state(mark)) for mark in fit["marks"])
-        placed = tuple(mark.to(workplace(run.model)) for mark in marks)
-        return Progress(fit["epochs"], placed, fit["finished"])
+        whole_marks = (schema.restored_state(run, mark, saved_run) for mark in fit["marks"])
+        marks = tuple(run.own(mark).to(workplace(run.model)) for mark in whole_marks)
+        return Progress(epochs=fit["epochs"], marks=marks, finished=fit["finished"])
+
+    @property
+    def _present(self) -> Stored:
+        return self.optimizer.param_groups[0] | {"seed": self.run.solver.seed}
+
+    def _require_own(self, saved: Stored) -> None:
+        """A file that is about to be overwritten must come from this run's own past."""
+        if (saved["lambda1"], saved["lambda2"]) not in self.run.past_lambdas:
+            self._require_same(saved, {"lambda1", "lambda2"})
+        self._require_same(saved, {"seed"})
+
+    def _require_same(self, saved: Stored, names: set[str]) -> None:
+        for name in sorted(names):
+            if saved[name] != self._present[name]:
+                raise ValueError(
+                    f"{self.path} was saved with {name}={saved[name]:g}, but this optimizer has "
+                    f"{self._present[name]:g}. Choose another path, or resume with the saved "
+                    "value. You can then change a lambda in param_groups"
+                )
+
+    def _warn_of_replaced(self, saved: Stored, names: set[str]) -> None:
+        for name in sorted(names):
+            if saved[name] != self._present[name]:
+                warnings.warn(
+                    f"fit resumes the run in {self.path}, whose {name}={saved[name]} replaces this "
+                    f"optimizer's {self._present[name]}. For a new run, choose another path",
+                    stacklevel=4,
+                )

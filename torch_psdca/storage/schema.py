@@ -5,7 +5,7 @@ stored by the names of its fields. A release that renames one raises VERSION, an
 versions in `migrations.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,46 +13,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_psdca.core.records import mapped, members
+from torch_psdca.core import records
+from torch_psdca.core.records import Role
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.standard import Standard
 from torch_psdca.network.model import is_trained
-from torch_psdca.network.neurons import kind_of
-from torch_psdca.solvers.bounded.modes.watch import Verdict
-from torch_psdca.solvers.bounded.reweighting import Reweighting
-from torch_psdca.solvers.bounded.transport.dynamics import Motion
-from torch_psdca.solvers.bounded.transport.metric import Metric
-from torch_psdca.solvers.bounded.transport.nystrom import Nystrom
-from torch_psdca.solvers.bounded.transport.phases import Pooling, Travelling
-from torch_psdca.solvers.solved.dynamics import Particles
-from torch_psdca.solvers.solved.phases import Solved
-from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.family import Family
+from torch_psdca.solvers.state import Start, State
 from torch_psdca.solvers.stopping import Drift
+from torch_psdca.storage.agreement import identity, require_same_problem
 from torch_psdca.storage.migrations import Stored, migrated
 from torch_psdca.storage.sealed import Sealed, opened
 from torch_psdca.training.run import Run
 
-VERSION = 4
+VERSION = 5
 KEY = "psdca"
 
-RECORDS: dict[str, type] = {
-    "state": State,
-    "weights": Weights,
-    "info": Info,
-    "verdict": Verdict,
-    "drift": Drift,
-    "reweighting": Reweighting,
-    "travelling": Travelling,
-    "pooling": Pooling,
-    "motion": Motion,
-    "metric": Metric,
-    "nystrom": Nystrom,
-    "solved": Solved,
-    "particles": Particles,
-}
-BY_ROW = ("duals", "predictions", "snapshots", "total", "squares", "previous")
-_NAMES = {kind: name for name, kind in RECORDS.items()}
+
+def record_types(family: Family | type[Family]) -> dict[str, type]:
+    """All that a state of this family can hold, by the names that they are stored under."""
+    return {"weights": Weights, "start": Start, "drift": Drift, **family.records}
 
 
 def store(run: Run) -> Stored:
@@ -63,11 +44,11 @@ def store(run: Run) -> Stored:
         "seed": run.solver.seed,
         "idle_steps": run.idle_steps,
         "trained": is_trained(run.model),
-        "standardisation": run.standard and run.standard.stored(),
+        "standardisation": None if run.standard is None else run.standard.stored(),
         "backbone": run.fingerprint.digest,
-        "basis": stored(run.basis),
-        "state": stored(run.whole(run.state)),
-        "rows": _stored_rows(run) if kind_of(run.model.neuron).has_output_weights else None,
+        "basis": _copied(run.basis),
+        "state": stored_state(run, run.state),
+        "rows": _stored_rows(run),
     }
 
 
@@ -79,130 +60,116 @@ def check(run: Run, state_dict: Stored) -> None:
             f"the checkpoint has format version {saved['version']}, but this torch-psdca reads "
             f"up to version {VERSION}. Upgrade it"
         )
-    theirs = {"backbone": False} | saved["identity"]
-    differences = [
-        "the data's values or their order, or the weights in the loss"
-        if name == "data"
-        else f"{name} ({theirs.get(name)} in the checkpoint, {value} here)"
-        for name, value in identity(run).items()
-        if theirs.get(name) != value
-    ]
-    if differences:
-        listed = "; ".join(differences)
-        raise ValueError(f"the checkpoint is from another problem. It differs in {listed}")
+    require_same_problem(run, saved["identity"])
 
 
 def restore(run: Run, saved: Stored) -> None:
     """Nothing changes unless all of it is sound."""
-    state, basis = restored_state(saved["state"]), restored(saved["basis"])
-    seed, idle_steps = saved["seed"], saved["idle_steps"]
-    maps, model, neuron = saved.get("standardisation"), run.model, kind_of(run.model.neuron)
+    state = restored_state(run, saved["state"], saved)
+    if saved.get("rows"):
+        state = _with_own_rows(run, state, saved["rows"])
+    basis = _copied(saved["basis"])
+    seed = saved["seed"]
+    idle_steps = saved["idle_steps"]
+    maps = saved.get("standardisation")
     standard = Standard.restored(maps) if maps else None
-    inputs = len(standard.maps.input_factor) if standard else model.in_features
-    width = (
-        neuron.num_parameters(inputs, model.out_features)
-        + neuron.has_output_weights * model.out_features
-    )
-    width -= 0 if basis is None else len(basis) - basis.shape[1]
-    state = _restored_rows(run, state, saved["rows"]) if neuron.has_output_weights else state
-    shapes = {
-        "duals": (state.duals, run.state.duals.shape),
-        "positions": (state.positions, (state.active, width if state.active else 0)),
-        "log_weights": (state.weights.values, (state.active,)),
-    }
-    for name, (values, shape) in shapes.items():
-        if values.shape != shape or not values.isfinite().all():
-            raise ValueError(f"the state_dict is damaged: its {name} are misshapen or not finite")
-    if standard or run.source.backbone is not None:
+    _require_sound(run, state, standard, basis)
+
+    if standard is not None or run.source.backbone is not None:
         run.restandardise(standard)
-    run.restore(state, basis, seed, idle_steps)
+    run.restore(state, basis=basis, seed=seed, idle_steps=idle_steps)
     run.fingerprint = Fingerprint(saved.get("backbone"))
-    run.assumptions.afresh |= not saved.get("trained")  # Its model's state only looks trained.
+    if not saved.get("trained"):  # The model that comes with it will only look trained.
+        run.assumptions.expects_fresh_start = True
+
+
+def stored_state(run: Run, state: State) -> Stored:
+    """With the particles of all ranks."""
+    names = {kind: name for name, kind in record_types(run.family).items()}
+    stored: Stored = _stored(run.whole(state), names)
+    return stored
+
+
+def restored_state(run: Run, stored: Stored, saved_run: Stored) -> State:
+    """A state that was `stored` along with this run, in whichever format that has."""
+    state: State = _restored(migrated(stored, saved_run), record_types(run.family))
+    return state
 
 
 def wrap(state_dict: Stored, saved: Stored) -> None:
     """Put a stored run in the optimizer's `state_dict`."""
-    state_dict[KEY], state_dict["state"] = saved, {0: {KEY: Sealed(saved)}}
+    state_dict[KEY] = saved
+    state_dict["state"] = {0: {KEY: Sealed(saved)}}
 
 
 def unwrap(state_dict: Stored) -> Stored:
-    entries = [entry[KEY] for entry in state_dict.get("state", {}).values() if KEY in entry]
-    if KEY not in state_dict and not entries:
-        raise ValueError(f"this is not the state_dict of a PSDCA optimizer: it lacks {KEY!r}")
-    saved: Stored = state_dict[KEY] if KEY in state_dict else opened(entries[0])
-    return saved
+    if KEY in state_dict:
+        return dict(state_dict[KEY])
+    for entry in state_dict.get("state", {}).values():  # Some tools keep only this key.
+        if KEY in entry:
+            return dict(opened(entry[KEY]))
+    raise ValueError(f"this is not the state_dict of a PSDCA optimizer: it lacks {KEY!r}")
 
 
 @contextmanager
-def whole() -> Iterator[None]:
+def damage_explained() -> Iterator[None]:
     try:
         yield
     except (KeyError, AttributeError, TypeError) as error:
         raise ValueError(f"the state_dict is damaged: {error!r}") from error
 
 
-def identity(run: Run) -> Stored:
-    """A loss's factors are in the data's digest."""
-    model, given = run.model, run.source.given
-    neuron, rows = kind_of(model.neuron), sum(run.ranks.row_holders(len(given)))
-    # Solved output weights have no state that must follow a row, so they resume in any order.
-    data = (
-        given.fingerprint(with_inputs=run.source.backbone is None)
-        if neuron.has_output_weights
-        else None
-    )
-    return {
-        "rows": rows,
-        "in_features": model.in_features,
-        "out_features": model.out_features,
-        "num_particles": run.ranks.total,
-        "parameters per particle": neuron.num_parameters(model.in_features, model.out_features),
-        "scale": model.scale if run.standard is None else "auto",
-        "backbone": run.source.backbone is not None,
-        "neuron": neuron.name,
-        "loss": run.source.given.loss.base.name,
-        **{name: part.name for name, part in run.solver.parts.items()},
-        "data": given.digest if data is None else int(run.ranks.sum_over_rows(data)),
-    }
+def _stored(value: Any, names: Mapping[type, str]) -> Any:
+    fields = records.members(value)
+    if fields is None:
+        return _copied(value)
+    stored_fields = {name: _stored(part, names) for name, part in fields.items()}
+    return {"record": names[type(value)], **stored_fields}
 
 
-def stored(value: Any) -> Any:
-    """A copy on the CPU, with a dict for each record."""
-    if (found := members(value)) is None:
-        return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-    return {"record": _NAMES[type(value)]} | {name: stored(part) for name, part in found.items()}
-
-
-def restored(value: Any) -> Any:
+def _restored(value: Any, types: Mapping[str, type]) -> Any:
     if not isinstance(value, dict):
-        return stored(value)
-    fields = {name: restored(part) for name, part in value.items() if name != "record"}
-    return RECORDS[value["record"]](**fields)
+        return _copied(value)
+    fields = {name: _restored(part, types) for name, part in value.items() if name != "record"}
+    return types[value["record"]](**fields)
 
 
-def restored_state(saved: Stored) -> State:
-    state: State = restored(saved) if "record" in saved else migrated(saved)
-    return state
+def _copied(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _require_sound(run: Run, state: State, standard: Standard | None, basis: Tensor | None) -> None:
+    inputs = run.model.in_features if standard is None else len(standard.maps.input_factor)
+    width = run.family.position_width(inputs)
+    if basis is not None:
+        width -= len(basis) - basis.shape[1]
+    expected = {
+        "duals": (state.duals, run.state.duals.shape),
+        "positions": (state.positions, (state.active, width if state.active else 0)),
+        "log_weights": (state.weights.values, (state.active,)),
+    }
+    for name, (values, shape) in expected.items():
+        if values.shape != shape or not values.isfinite().all():
+            raise ValueError(f"the state_dict is damaged: its {name} are misshapen or not finite")
+
+
+def _is_by_row(role: Role) -> bool:
+    return Role.BY_ROW in role
 
 
 def _stored_rows(run: Run) -> list[tuple[str, list[Tensor]]]:
-    """For each rank, the digest of its rows. If there are several, also its tensors by row."""
-    own: list[Tensor] = []
-
-    def collect(name: str, values: Tensor) -> Tensor:
-        own.extend([values.cpu()] * (name in BY_ROW and run.ranks.size > 1))
-        return values
-
-    mapped(run.state, collect)
-    return run.ranks.everyones((run.source.given.digest, own))
+    """The digest of each rank's rows. If the ranks differ in them, also its tensors by row."""
+    own = []
+    if run.ranks.share_rows:
+        own = [_copied(values) for values in records.tensors(run.state, _is_by_row)]
+    return run.ranks.row_holders((run.source.given.digest, own))
 
 
-def _restored_rows(run: Run, state: State, saved: list[tuple[str, list[Tensor]]]) -> State:
+def _with_own_rows(run: Run, state: State, saved: list[tuple[str, list[Tensor]]]) -> State:
     """If the rows lie otherwise than they did, only the particles are kept."""
     own = dict(saved).get(run.source.given.digest)
-    if not all(run.ranks.everyones(own is not None)):
-        return replace(state, duals=torch.zeros_like(run.state.duals), own=None)
-    parts = iter(own or ())
-    return mapped(
-        state, lambda name, values: next(parts).clone() if own and name in BY_ROW else values
-    )
+    if not all(run.ranks.row_holders(own is not None)):
+        return replace(state, duals=torch.zeros_like(run.state.duals), phase_state=Start())
+    if not own:
+        return state
+    return records.with_tensors(state, _is_by_row, map(_copied, own))

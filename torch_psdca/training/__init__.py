@@ -1,1 +1,1 @@
-"""Everything around the epochs: the run, the fit loop, the λ path, checkpoints and logs."""
+"""Everything around the epochs: the run, the fit loop, the λ path and logs."""

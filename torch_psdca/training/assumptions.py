@@ -1,32 +1,30 @@
 """Warns, once each, where a run has left what its mathematics or its user assumes."""
 
 import warnings
-from typing import Any
 
-import torch
-
-from torch_psdca.core.randomness import normal
+from torch_psdca.core.randomness import fixed_stream, normal
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.network.model import MeanFieldNet, is_trained
-from torch_psdca.network.neurons import kind_of
-from torch_psdca.solvers.bounded.exploration import steepest_column
-from torch_psdca.solvers.bounded.feature_maps import Autograd
+from torch_psdca.network.model import is_trained
+from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.tables.tensors import Names
 
-BOUND_EVERY = 8  # Epochs between checks of a user's neuron. Fewer wait more for a GPU.
-
 
 class Assumptions:
-    def __init__(self, model: MeanFieldNet, columns: Names) -> None:
-        self._model, self._columns, self._neuron = model, columns, kind_of(model.neuron)
-        self.afresh = False  # Whether the run knows that it replaces a trained model's particles.
+    """`expects_fresh_start` tells that the run knows it replaces a trained model's particles."""
+
+    check_every = 8  # Epochs between checks of a user's neuron. Fewer wait more for a GPU.
+
+    def __init__(self, family: Family, columns: Names = None) -> None:
+        self.expects_fresh_start = False
+        self._family = family
+        self._columns = columns
         self._said: set[str] = set()
-        self._lambdas: tuple[float, float] | None = None
+        self._checked_lambdas: tuple[float, float] | None = None
 
     def before_start(self) -> None:
-        if not self.afresh and is_trained(self._model):
+        if not self.expects_fresh_start and is_trained(self._family.model):
             self._say(
                 "afresh",
                 "this optimizer starts afresh, and replaces the trained or loaded particles with "
@@ -35,68 +33,52 @@ class Assumptions:
             )
 
     def before_step(self, problem: Problem, data: TrainingSet, state: State) -> None:
-        if not self._model.particles.requires_grad:
+        if not self._family.model.particles.requires_grad:
             self._say(
                 "frozen",
                 "the model's particles have requires_grad=False, but PSDCA uses no autograd on "
                 "them and moves them all the same. To freeze the model, do not call step or fit",
             )
-        if self._lambdas is None:
-            self._check_independence(problem, data)
-        if self._lambdas != problem.lambdas:
-            self._lambdas = problem.lambdas
-            self._say("steep", self.unexplorable(problem, data))
-        if state.active and state.epoch % BOUND_EVERY == 0:
-            self.bounded(problem, state)
-
-    def unexplorable(self, problem: Problem, data: TrainingSet) -> str | None:
-        if (
-            self._neuron.has_output_weights
-            or (column := steepest_column(problem, inputs := data.inputs.whole())) is None
-        ):
-            return None
-        name = f"{column} ({self._columns[column]!r})" if self._columns else column
-        size = float(inputs[:, column].double().square().mean().sqrt())
-        return (
-            f"The inputs are too large for the particles to explore, so the gap may be far too "
-            f"small. The largest is column {name}, counted from 0, with values of about {size:.2g} "
-            f"against a prior deviation of {problem.prior_std:.2g}. Give MeanFieldNet "
-            'scale="auto", standardise the inputs, or lower lambda2/lambda1'
-        )
-
-    def bounded(self, problem: Problem, state: State, always: bool = False) -> bool:
-        """Whether the neuron has stayed within ±1. It warns the first time, or `always`."""
-        if self._neuron.closed_form or self._neuron.has_output_weights:
-            return True
-        blocks = problem.cloud(state.positions).features.blocks()
-        peak = float(torch.stack([block.activations.abs().max() for _, block in blocks]).max())
-        if peak > 1 + 1e-6:
-            if always:
-                self._said.discard("bound")
-            self._say(
-                "bound",
-                f"the neuron has left its bound of ±1, and reaches {peak:.3g}. The certificate "
-                "relies on that bound, so it gives no prediction_error. Bound the neuron and use "
-                "the model's scale for larger outputs, or pass Readout(neuron)",
-            )
-        return "bound" not in self._said
-
-    def _check_independence(self, problem: Problem[Any], data: TrainingSet) -> None:
-        if self._neuron.closed_form:
-            return
-        inputs = next(iter(data.inputs))[:24].to(problem.feature_map.inputs)
-        feature_map = Autograd(self._neuron, inputs, self._model.out_features, 1.0)
-        generator = torch.Generator(feature_map.inputs.device).manual_seed(0)
-        draws = problem.prior_std * normal((24, feature_map.width), feature_map.inputs, generator)
-        whole = feature_map.features(draws).dense()[:16, :16]
-        part = feature_map.on_rows(slice(16)).features(draws[:16]).dense()
-        # Rounding can flip a few values of a neuron that has jumps.
-        if ((whole - part).abs() > 1e-3 * whole.abs().max()).float().mean() > 0.05:
+        is_first_step = self._checked_lambdas is None
+        if is_first_step and not self._is_pointwise(problem, data):
             self._say(
                 "mixed",
                 "the neuron's value for one particle and one row depends on the others, or is "
                 "random, as with batch norm or dropout. The gap means nothing for such a neuron",
             )
+        if self._checked_lambdas != problem.lambdas:
+            self._checked_lambdas = problem.lambdas
+            self._say("steep", self.unexplorable(problem, data))
+        if state.active and state.epoch % self.check_every == 0:
+            self.check_promise(problem, state)
+
+    def unexplorable(self, problem: Problem, data: TrainingSet) -> str | None:
+        return self._family.unexplorable(problem, data, self._columns)
+
+    def check_promise(self, problem: Problem, state: State, warn_again: bool = False) -> bool:
+        """Whether the neuron has kept, all through the run, to what its family relies on."""
+        message = self._family.broken_promise(problem, state)
+        if message and warn_again:
+            self._said.discard("promise")
+        self._say("promise", message)
+        return "promise" not in self._said
+
+    def _is_pointwise(self, problem: Problem, data: TrainingSet) -> bool:
+        """Whether a user's neuron gives some particles and rows the same among others as alone."""
+        neuron = self._family.neuron
+        if neuron.closed_form:
+            return True
+        together = 24
+        alone = 16
+        outputs = self._family.model.out_features
+        inputs = next(iter(data.inputs))[:together].to(problem.like)
+        shape = (together, neuron.num_parameters(inputs.shape[1], outputs))
+        draws = problem.prior_std * normal(shape, inputs, fixed_stream(inputs.device))
+        among_others = neuron.factors(draws, inputs, outputs).dense()[:alone, :alone]
+        by_themselves = neuron.factors(draws[:alone], inputs[:alone], outputs).dense()
+        differs = (among_others - by_themselves).abs() > 1e-3 * among_others.abs().max()
+        # Rounding can flip a few values of a neuron that has jumps.
+        return not differs.float().mean() > 0.05
 
     def _say(self, kind: str, message: str | None) -> None:
         if message and kind not in self._said:

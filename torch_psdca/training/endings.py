@@ -1,7 +1,7 @@
 """Which iterate a fit returns."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,31 +12,31 @@ from torch_psdca.solvers.base import Solver
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 
+Marks = tuple[State, ...]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Progress:
     """How far a call of `fit` has come. With the run's state, it is enough to resume the call.
 
     Attributes:
-        marks: The earlier states that the ending may need to go back to.
+        marks: The earlier states that the ending may need to go back to, oldest first.
     """
 
     epochs: int = 0
-    marks: tuple[State, ...] = ()
+    marks: Marks = ()
     finished: bool = False
 
 
 class LastIterate:
     """The paper's Option A."""
 
-    def marks(
-        self, solver: Solver, problem: Problem, state: State, progress: Progress
-    ) -> tuple[State, ...]:
+    def marks(self, solver: Solver, problem: Problem, state: State, marks: Marks) -> Marks:
         """The states to keep, as an epoch is about to start from `state`."""
         return ()
 
     def choose(
-        self, solver: Solver, problem: Problem, state: State, progress: Progress, lr: float
+        self, solver: Solver, problem: Problem, state: State, marks: Marks, lr: float
     ) -> State:
         return state
 
@@ -44,33 +44,32 @@ class LastIterate:
 class RandomIterate(LastIterate):
     """The paper's Option B: one of the last n iterates at random, with its particles and weights.
 
-    Epochs can be replayed exactly, so two earlier states stand in for all n.
+    An iterate follows each update of a row. Epochs can be replayed exactly, so two earlier states
+    stand in for all n.
     """
 
-    def marks(
-        self, solver: Solver, problem: Problem, state: State, progress: Progress
-    ) -> tuple[State, ...]:
-        span = math.ceil(problem.rows / solver.period(problem))
-        due = not progress.marks or state.epoch - progress.marks[-1].epoch >= span
-        return (*progress.marks[-1:], state) if due else progress.marks
+    def marks(self, solver: Solver, problem: Problem, state: State, marks: Marks) -> Marks:
+        if not marks:
+            return (state,)
+        epochs_for_all_rows = math.ceil(problem.rows / solver.period(problem))
+        if state.epoch - marks[-1].epoch < epochs_for_all_rows:
+            return marks
+        return marks[-1], state
 
     def choose(
-        self, solver: Solver, problem: Problem, state: State, progress: Progress, lr: float
+        self, solver: Solver, problem: Problem, state: State, marks: Marks, lr: float
     ) -> State:
-        if not progress.marks:
+        if not marks:
             return state
         period = solver.period(problem)
-        candidates = min(problem.rows, (state.epoch - progress.marks[0].epoch) * period)
-        back = _steps_back(solver.seed, state.epoch, candidates)
-        epochs, steps = divmod(state.epoch * period - back - 1, period)
-        chosen = [mark for mark in progress.marks if mark.epoch <= epochs][-1]
-        chosen = loop.run(
-            partial(solver.epoch, problem, lr=lr), chosen, None, epochs - chosen.epoch
-        )
-        chosen = solver.epoch(problem, chosen, lr, limit=steps + 1)
-        return replace(
-            chosen, epoch=state.epoch, work=state.work, info=state.info, verdict=state.verdict
-        )
+        candidates = min(problem.rows, (state.epoch - marks[0].epoch) * period)
+        iterate = state.epoch * period - _steps_back(solver.seed, state.epoch, candidates)
+        whole_epochs, earlier_updates = divmod(iterate - 1, period)
+        start = [mark for mark in marks if mark.epoch <= whole_epochs][-1]
+        advance = partial(solver.step, problem, lr=lr)
+        replayed, _ = loop.run(advance, start, most_epochs=whole_epochs - start.epoch)
+        chosen = solver.part_of_step(problem, replayed, lr, updates=earlier_updates + 1)
+        return chosen.with_history_of(state)
 
 
 def _steps_back(seed: int, epoch: int, candidates: int) -> int:

@@ -2,90 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import NamedTuple
 
 from torch_psdca.data.source import Source
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.solvers import loop
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
-from torch_psdca.storage.checkpoint import Checkpoint
+from torch_psdca.solvers.stopping import Stop
 from torch_psdca.training.endings import LastIterate, Progress
 from torch_psdca.training.record import FitResult, Record
 from torch_psdca.training.reporting import Report
-from torch_psdca.training.run import Run
+from torch_psdca.training.run import Hyperparameters, Run
 
 
-@dataclass(frozen=True)
-class Fit:
-    """One call of `fit`. `step` runs an epoch. Its hooks may change the `settings`: λ and lr."""
+class Validation:
+    """Scores a run's model on held-out rows. They are standardised again only when they must be."""
 
-    run: Run
-    step: Callable[[], object]
-    settings: Callable[[], tuple[Problem, float]]
-    max_epochs: int
-    tol: float | None
-    ending: LastIterate
-    validation: Source | None = None
-    _held_out: dict[object, TrainingSet] = field(default_factory=dict)
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._rows: dict[object, TrainingSet] = {}
 
-    def train(
-        self, progress: Progress, report: Report, checkpoint: Checkpoint | None
-    ) -> tuple[FitResult, str | None]:
-        """Go on from `progress`, which is empty unless it came from the checkpoint.
-
-        A result that has not converged comes with a warning.
-        """
-
-        def save(done: Progress) -> None:
-            if checkpoint is not None:
-                report.flush()  # The log may lack only the epoch that is being saved.
-                checkpoint.save(done)
-
-        run, solver, history, first = self.run, self.run.solver, [], progress.epochs
-
-        def advance(state: State) -> State:
-            nonlocal progress
-            marks = self.ending.marks(solver, self.settings()[0], state, progress)
-            run.idle_steps = 0
-            self.step()
-            run.idle_steps, (problem, lr) = 0, self.settings()
-            if (checked := solver.verified(problem, run.state, lr, self.tol)) is not run.state:
-                run.commit(problem, checked)
-                marks = () if checked.verdict.lost else marks  # A replay would omit the rescue.
-            progress = Progress(progress.epochs + 1, marks)
-            return run.state
-
-        def observe(state: State) -> None:
-            history.append(self._record())
-            save(progress)  # First, or a run killed before it has a checkpoint would log twice.
-            report.epoch(history[-1])
-
-        converged = partial(solver.converged, tol=self.tol)
-        if progress.finished and converged(run.state):
-            return self._result([])
-        progress = replace(progress, finished=False)
-        if first:
-            report.log(self._record())
-        state = loop.run(advance, run.state, converged, self.max_epochs - first, observe)
-        problem, lr = self.settings()
-        chosen = self.ending.choose(solver, problem, state, progress, lr)
-        run.commit(problem, solver.finish(problem, chosen, lr))
-        if progress.epochs > first:  # The last record is that of the model that the call returns.
-            history.append(self._record())
-            report.epoch(history[-1])
-        save(Progress(finished=True))
-        return self._result(history)
-
-    def _record(self) -> Record:
-        run, record = self.run, self.run.record(self.settings()[0])
-        if self.validation is None:
-            return record
-        key = run.fingerprint.digest, id(run.standard)
-        if key not in self._held_out:
-            self._held_out.clear()
-            self._held_out[key] = self.validation.held_out(run.standard)
-        rows = self._held_out[key]
+    def scored(self, run: Run, record: Record) -> Record:
+        backbone_and_standard = run.fingerprint.digest, id(run.standard)
+        if backbone_and_standard not in self._rows:
+            self._rows = {backbone_and_standard: self._source.held_out(run.standard)}
+        rows = self._rows[backbone_and_standard]
         predictions = rows.predicted(run.model if run.ranks.size == 1 else run.whole_model())
         return replace(
             record,
@@ -93,17 +35,117 @@ class Fit:
             validation_accuracy=rows.accuracy(predictions),
         )
 
-    def _result(self, history: list[Record]) -> tuple[FitResult, str | None]:
-        state, solver, (problem, lr) = self.run.state, self.run.solver, self.settings()
-        cause = self.run.obstacle(problem) if lr else "lr=0 leaves the duals alone. Set it to 1"
-        if solver.converged(state, self.tol):
-            warning = cause and f"fit did not converge, though its progress has ended. {cause}"
+
+class Ended(NamedTuple):
+    """A result that has not converged comes with a `warning`."""
+
+    result: FitResult
+    warning: str | None
+
+
+@dataclass(kw_only=True)
+class Fit:
+    """One call of `fit`, which goes on from `progress`. That is empty unless a checkpoint gave it.
+
+    Attributes:
+        step: Runs an epoch. Its hooks may change the `hyperparameters`, so those are read anew.
+        save: Writes a checkpoint, if there is to be one.
+    """
+
+    run: Run
+    step: Callable[[], object]
+    hyperparameters: Callable[[], Hyperparameters]
+    max_epochs: int
+    tol: float | None
+    ending: LastIterate
+    validation: Validation | None
+    report: Report
+    save: Callable[[Progress], None] | None
+    progress: Progress
+    history: list[Record] = field(default_factory=list)
+
+    def train(self) -> Ended:
+        run = self.run
+        if self.progress.finished and self._stop(run.state):
+            return self._ended()
+        epochs_before = self.progress.epochs
+        if epochs_before:  # The call that saved this epoch may have died before it logged it.
+            self.report.log(self._record())
+        state, _ = loop.run(
+            self._advance,
+            run.state,
+            most_epochs=self.max_epochs - epochs_before,
+            stop=self._stop,
+            observe=self._observe,
+        )
+        problem = self._problem()
+        lr = self.hyperparameters().lr
+        chosen = self.ending.choose(run.solver, problem, state, self.progress.marks, lr)
+        run.commit(problem, run.solver.finish(problem, chosen, lr))
+        if self.progress.epochs > epochs_before:
+            # The last record is that of the model that the call returns.
+            self.history.append(self._record())
+            self.report.epoch(self.history[-1])
+        self._save(Progress(finished=True))
+        return self._ended()
+
+    def _advance(self, state: State) -> State:
+        run = self.run
+        marks = self.ending.marks(run.solver, self._problem(), state, self.progress.marks)
+        # Every step of a fit is an epoch, and so is the next step after it.
+        run.idle_steps = 0
+        self.step()
+        run.idle_steps = 0
+        problem = self._problem()
+        verified = run.solver.verify(problem, run.state, self.hyperparameters().lr, self.tol)
+        if verified is not None:
+            run.commit(problem, verified.state)
+            if verified.was_upset:
+                marks = ()
+        self.progress = Progress(epochs=self.progress.epochs + 1, marks=marks)
+        return run.state
+
+    def _stop(self, state: State) -> Stop | None:
+        return self.run.solver.stop(state, self.tol)
+
+    def _observe(self, state: State) -> None:
+        self.history.append(self._record())
+        self._save(self.progress)  # First, or a run killed before its checkpoint would log twice.
+        self.report.epoch(self.history[-1])
+
+    def _save(self, progress: Progress) -> None:
+        if self.save is not None:
+            self.report.flush()  # The log may lack only the epoch that is being saved.
+            self.save(progress)
+
+    def _problem(self) -> Problem:
+        return self.run.problem(self.hyperparameters())
+
+    def _record(self) -> Record:
+        record = self.run.record(self._problem())
+        return record if self.validation is None else self.validation.scored(self.run, record)
+
+    def _ended(self) -> Ended:
+        warning = self._warning()
+        result = FitResult(
+            converged=warning is None,
+            epochs=len(self.history),
+            gap=self.run.state.info.gap,
+            history=self.history,
+        )
+        return Ended(result, warning)
+
+    def _warning(self) -> str | None:
+        state = self.run.state
+        lr = self.hyperparameters().lr
+        if lr:
+            obstacle = self.run.obstacle(self._problem())
         else:
-            warning = (
-                f"fit did not converge in max_epochs={self.max_epochs}: the duality gap is "
-                f"{state.info.gap:.2g} and its Monte Carlo floor is {state.info.floor:.2g}. "
-                + (cause or solver.advice(state, self.tol, self.max_epochs, lr))
-            )
-        return FitResult(
-            converged=warning is None, epochs=len(history), gap=state.info.gap, history=history
-        ), warning
+            obstacle = "lr=0 leaves the duals alone. Set it to 1"
+        if self._stop(state):
+            return obstacle and f"fit did not converge, though its progress has ended. {obstacle}"
+        advice = obstacle or self.run.solver.advice(state, self.tol, self.max_epochs, lr)
+        return (
+            f"fit did not converge in max_epochs={self.max_epochs}: the duality gap is "
+            f"{state.info.gap:.2g} and its Monte Carlo floor is {state.info.floor:.2g}. {advice}"
+        )

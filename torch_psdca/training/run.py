@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +11,16 @@ from torch import Tensor
 from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
-from torch_psdca.data.memory import Budget, alike, workplace
+from torch_psdca.data.memory import alike, workplace
 from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.network.model import MeanFieldNet, columns_of, is_trained, with_particles
-from torch_psdca.solvers.base import Solver
-from torch_psdca.solvers.bounded.transitions import Event
+from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
 from torch_psdca.tables.tensors import require_same_columns
-from torch_psdca.training import binding
 from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.context import require_full_precision
 from torch_psdca.training.record import Record
@@ -42,111 +40,162 @@ class Run:
 
     Attributes:
         data: The rows as the solver sees them: after the backbone, and under `standard`.
+        starts_warm: Whether it adopts the model's particles, if the model is trained.
         fingerprint: That of the backbone which `state` was last brought up to.
         basis: The rotation in which `state` holds its positions, or None if there is none (yet).
         idle_steps: The steps left before the next epoch, in a DataLoader's pass.
-        lambdas: Every pair that the run has had. With the seed, they tell its own checkpoints.
+        past_lambdas: Every pair that the run has had. With the seed, they tell its own checkpoints.
     """
 
     def __init__(
         self,
-        budget: Budget,
+        family: Family,
         source: Source,
         rows: TrainingSet,
         standard: Standard | None,
-        solver: Solver,
-        warm: bool = False,
+        *,
+        seed: int,
+        starts_warm: bool,
     ) -> None:
-        self.model, self.budget, self.source, self.solver = budget.model, budget, source, solver
-        self.ranks, self.warm = solver.ranks, warm
-        self.assumptions = Assumptions(self.model, source.model_columns.names)
-        self.lambdas: set[tuple[float, float]] = set()
-        self.standard, self.data = standard, source.checked(rows, standard)
-        self.fingerprint = self._rows_at = self.present_backbone()
+        self.family = family
+        self.model = family.model
+        self.ranks = family.ranks
+        self.solver = family.solver(seed)
+        self.source = source
+        self.standard = standard
+        self.data = source.checked(rows, standard, family.output_bound(self.scale))
+        self.starts_warm = starts_warm
+        self.assumptions = Assumptions(family, source.model_columns.names)
+        self.past_lambdas: set[tuple[float, float]] = set()
+        self.fingerprint = self._present_backbone()
+        self._data_fingerprint = self.fingerprint  # That of the backbone which gave `data`.
         duals = rows.loss.targets.new_zeros(len(rows), self.model.out_features)
-        self.restore(State.initial(duals), None, solver.seed, 0)
+        self.restore(self.solver.init(duals), basis=None, seed=seed, idle_steps=0)
 
     @property
     def scale(self) -> float:
         return self.model.scale if self.standard is None else self.standard.scale
 
-    def restore(self, whole: State, basis: Tensor | None, seed: int, idle_steps: int) -> None:
+    def restore(self, whole: State, *, basis: Tensor | None, seed: int, idle_steps: int) -> None:
         """Go on from a state of all ranks' particles. The model changes at the next commit."""
-        self.state, self.basis, self.idle_steps = self.own(whole), basis, idle_steps
+        self.state = self.own(whole)
+        self.basis = basis
+        self.idle_steps = idle_steps
         self.solver = replace(self.solver, seed=seed)
-        self.lambdas.add(whole.lambdas)
+        self.past_lambdas.add(whole.lambdas)
         self.writer = Writer(self.model, self.source.model_columns)
-        self._bound: Problem[Any] | None = None
-        self._loss: Tensor | None = None
-
-    def present_backbone(self) -> Fingerprint:
-        return Fingerprint.of(self.source.backbone, self.source.given.inputs, self.model)
-
-    def sample(self, rows: TrainingSet) -> TrainingSet:
-        """Of all ranks' rows, in memory."""
-        return sample_of_all_ranks(rows, self.budget, self.ranks)
+        self._bound: Problem | None = None
+        self._exchanged_loss: Tensor | None = None
 
     def restandardise(self, standard: Standard | None) -> None:
         """Take the rows again, under this standardisation and the backbone as it is."""
-        rows = self.source.rows()
-        self.standard, self.data = standard, rows if standard is None else standard.apply(rows)
-        self._rows_at, self._bound = self.present_backbone(), None
+        self._take(self.source.rows(), standard, self._present_backbone())
 
-    def prepare(
-        self, lambda1: float, lambda2: float, lr: float, follow: bool = True
-    ) -> Problem[Any]:
-        """The problem for the next step, with the state brought up to it."""
-        self.start_warm(lambda1, lambda2)
-        if not self.state.active:
-            self.assumptions.before_start()
-        if follow:
-            self.follow_backbone(lambda1, lambda2, lr)
-        problem = self.problem(lambda1, lambda2)
-        self.assumptions.before_step(problem, self.data, self.state)
+    def sample(self, rows: TrainingSet) -> TrainingSet:
+        """Of all ranks' rows, in memory."""
+        return sample_of_all_ranks(rows, self.family.budget, self.ranks)
+
+    # Steps
+
+    def problem(self, hyperparameters: Hyperparameters) -> Problem:
+        """The problem on the model's present device and dtype. The state follows it there."""
+        problem = self.bound().with_lambdas(hyperparameters.lambda1, hyperparameters.lambda2)
+        if self.state.awaits_adoption:  # It was stored while its rows lay otherwise.
+            stored = self.state
+            adopted = self.solver.adopt(problem, stored, stored.positions, stored.weights)
+            self.state = replace(adopted, work=stored.work, info=stored.info.in_new_phase())
         return problem
 
-    def follow_backbone(
-        self, lambda1: float, lambda2: float, lr: float, rescale: bool = True
-    ) -> None:
-        """If the backbone has changed, move the run to its new outputs."""
-        if self.source.backbone is None:
-            return
-        present = self.present_backbone()
-        if self.ranks.on_first(lambda: present.matches(self.fingerprint)):
-            # It may have been loaded after us.
-            if self.ranks.on_first(lambda: not present.matches(self._rows_at)):
-                self.restandardise(self.standard)
-            return
-        rows, following = self.source.rows(), copy.copy(self)  # An error must leave us as we are.
-        self.ranks.require_same({"the backbone": present.digest})
-        following.fingerprint = following._rows_at = present
-        if self.standard is not None and rescale:
-            following.standard = self.standard.sharing(self.sample(rows).inputs.whole())
-        rows = rows if following.standard is None else following.standard.apply(rows)
-        following.data, following.basis, following._bound = rows, None, None
-        problem, state = following.problem(lambda1, lambda2), following.state
-        if state.active and self.basis is not None and following.basis is not None:
-            turn = self.basis.T @ following.basis.to(self.basis)
-            state = state.map_particles(partial(_turned, turn))
-        if state.active:
-            following.state = self.solver.entered(problem, state, lr, Event.NEW_INPUTS)
-        vars(self).update(vars(following))
+    def bound(self) -> Problem:
+        """The family's problem, which is bound anew if the model has moved or changed its scale."""
+        like = workplace(self.model)
+        bound = self._bound
+        if bound is not None and alike(bound.like, like) and bound.scale == self.scale:
+            return bound
+        require_full_precision(self.model)
+        self.family.budget.require_room(len(self.data))
+        if self.basis is None:
+            from_backbone = self.source.backbone is not None
+            self.basis = self.family.directions(self.data, self.standard, from_backbone)
+        self._bound = self.family.bind(self.data, self.standard, self.basis)
+        self.state = self.state.to(like)
+        return self._bound
 
-    def start_warm(self, lambda1: float, lambda2: float) -> None:
-        """Adopt the model's particles, if that was asked for and the run has none."""
-        model = self.model
-        if self.state.active or not (self.warm and is_trained(model)):
-            return
-        require_same_columns(self.source.model_columns.names, columns_of(model).names, "x")
-        self.restandardise(Standard.of(model))  # It may have been loaded since we were built.
-        self.basis, self.fingerprint = None, self._rows_at
-        problem, like = self.problem(lambda1, lambda2), workplace(model)
-        positions = problem.feature_map.positions(model.particles.detach().to(like))
-        if not bool(positions.isfinite().all() & ~model.log_weights.to(like).isnan().any()):
-            raise ValueError("warm_start needs a sound model, but this one holds NaN or infinity")
-        log_weights = self.ranks.gather(model.log_weights.to(like).double(), self.ranks.total)
-        weights = Weights(log_weights.log_softmax(0))
-        self.state = self.solver.adopt(problem, self.state, positions, weights)
+    def prepare(self, hyperparameters: Hyperparameters) -> Problem:
+        """The problem for the next step, with the state brought up to it."""
+        self._start_warm(hyperparameters)
+        if not self.state.active:
+            self.assumptions.before_start()
+        self._follow_backbone(hyperparameters, rescale=True)
+        return self._checked_problem(hyperparameters)
+
+    def prepare_for_rows(self, hyperparameters: Hyperparameters) -> Problem:
+        """As `prepare`, but an epoch that has begun ends on the inputs that it began with."""
+        if self.solver.is_mid_epoch(self.state):
+            return self._checked_problem(hyperparameters)
+        return self.prepare(hyperparameters)
+
+    def present(self, hyperparameters: Hyperparameters) -> "Run":
+        """A copy, with the model as it would start and the backbone as it is now."""
+        run = copy.copy(self)
+        run._start_warm(hyperparameters)
+        run._follow_backbone(hyperparameters, rescale=False)
+        return run
+
+    def commit(self, problem: Problem, state: State, idle_steps: int = 0) -> None:
+        """Make `state` the current one, and show it in the model."""
+        # Exchanged now, so that a loop may log on one rank alone.
+        loss = self._mean_loss(problem, state) if self.ranks.size > 1 else None
+        generator = stream(self.solver.seed, Purpose.UNSEEN_DIRECTIONS, state.epoch, problem.device)
+        own_weights = Weights(self.ranks.own(state.weights.log))
+
+        def write() -> None:
+            own_generator = self.ranks.own_stream(generator)
+            self.writer.write(problem, state.positions, own_weights, self.standard, own_generator)
+            self.past_lambdas.add(problem.lambdas)
+            self.state = state
+            self.idle_steps = idle_steps
+            self._exchanged_loss = loss
+
+        try:
+            write()
+        except BaseException:
+            write()  # Ctrl-C must not leave new particles with old weights.
+            raise
+
+    # Readings
+
+    def measurable_state(self, problem: Problem) -> State:
+        """The state, or before the first step a stand-in at the prior."""
+        return self.state if self.state.active else self.solver.at_prior(problem, self.state)
+
+    def obstacle(self, problem: Problem) -> str | None:
+        """Why a state that looks converged cannot be trusted, and what to change."""
+        self.assumptions.check_promise(problem, self.state)
+        of_solver = self.solver.obstacle(problem, self.state)
+        return self.assumptions.unexplorable(problem, self.data) or of_solver
+
+    def record(self, problem: Problem) -> Record:
+        state = self.measurable_state(problem)
+        loss = self._exchanged_loss
+        if loss is None:
+            loss = self._mean_loss(problem, state)
+        both = torch.stack([loss.to(state.duals), state.weights.effective_size])
+        mean_loss, sample_size = both.tolist()
+        return Record(
+            epoch=state.epoch,
+            phase=state.phase,
+            duality_gap=state.info.gap,
+            gap_floor=state.info.floor,
+            loss=mean_loss,
+            effective_sample_size=sample_size,
+            active_particles=self.state.active,
+            acceptance_rate=state.info.acceptance,
+            gradient_evaluations=state.work,
+            **state.info.further_scalars(),
+        )
+
+    # This rank's particles, and those of all ranks
 
     def own(self, whole: State) -> State:
         if 0 < whole.active < self.ranks.fewest:
@@ -158,84 +207,78 @@ class Run:
 
     def whole_model(self) -> MeanFieldNet:
         """A model with the particles of all ranks. In one process it shares the user's tensors."""
-        own = self.model.particles.detach(), self.model.log_weights
-        return with_particles(self.model, *(self.ranks.gather(t, self.ranks.total) for t in own))
+        particles = self.ranks.gather(self.model.particles.detach(), self.ranks.total)
+        log_weights = self.ranks.gather(self.model.log_weights, self.ranks.total)
+        return with_particles(self.model, particles, log_weights)
 
-    def problem(self, lambda1: float, lambda2: float) -> Problem[Any]:
-        """The problem on the model's present device and dtype. The state follows it there."""
-        like, bound = workplace(self.model), self._bound.feature_map if self._bound else None
-        if bound is None or not alike(bound.inputs, like) or bound.scale != self.scale:
-            require_full_precision(self.model)
-            self.budget.require_room(len(self.data))
-            if self.basis is None and self.solver.rotates:
-                self.basis = self._directions()
-            self._bound = binding.bind(
-                self.budget, self.ranks, self.data, self.standard, self.basis
-            )
-            self.state = self.state.to(like)
-        assert self._bound is not None
-        problem = replace(self._bound, lambda1=lambda1, lambda2=lambda2)
-        if self.state.active and self.state.own is None:  # It was stored with its rows elsewhere.
-            stored = self.state
-            adopted = self.solver.adopt(problem, stored, stored.positions, stored.weights)
-            self.state = replace(adopted, work=stored.work, info=stored.info._replace(level=False))
+    def _checked_problem(self, hyperparameters: Hyperparameters) -> Problem:
+        problem = self.problem(hyperparameters)
+        self.assumptions.before_step(problem, self.data, self.state)
         return problem
 
-    def commit(self, problem: Problem[Any], state: State, idle_steps: int = 0) -> None:
-        """Make `state` the current one, and show it in the model."""
-        # Exchanged now, so that a loop may log on one rank alone.
-        loss = self._mean_loss(problem, state) if self.ranks.size > 1 else None
-        generator = stream(self.solver.seed, Purpose.UNSEEN_DIRECTIONS, state.epoch, problem.device)
-        weights = Weights(self.ranks.own(state.weights.log))
-
-        def write() -> None:
-            self.writer.write(
-                problem, state.positions, weights, self.standard, self.ranks.own_stream(generator)
-            )
-            self.lambdas.add(problem.lambdas)
-            self.state, self.idle_steps, self._loss = state, idle_steps, loss
-
-        try:
-            write()
-        except BaseException:
-            write()  # Ctrl-C must not leave new particles with old weights.
-            raise
-
-    def obstacle(self, problem: Problem[Any]) -> str | None:
-        """Why a state that looks converged cannot be trusted, and what to change."""
-        self.assumptions.bounded(problem, self.state)
-        cause = self.solver.obstacle(problem, self.state)
-        return self.assumptions.unexplorable(problem, self.data) or cause
-
-    def record(self, problem: Problem[Any]) -> Record:
-        state = self.state if self.state.active else self.solver.at_prior(problem, self.state)
-        loss = self._mean_loss(problem, state) if self._loss is None else self._loss
-        mean, sample_size = torch.stack(
-            [loss.to(state.duals), state.weights.effective_size]
-        ).tolist()
-        return Record(
-            epoch=state.epoch,
-            duality_gap=state.info.gap,
-            gap_floor=state.info.floor,
-            loss=mean,
-            dual_rise=state.info.rise,
-            effective_sample_size=sample_size,
-            active_particles=self.state.active,
-            acceptance_rate=state.info.acceptance,
-            gradient_evaluations=state.work,
-            phase=state.phase,
-        )
-
-    def _mean_loss(self, problem: Problem[Any], state: State) -> Tensor:
+    def _mean_loss(self, problem: Problem, state: State) -> Tensor:
         return problem.mean(problem.loss.value(self.solver.predictions(problem, state)))
 
-    def _directions(self) -> Tensor:
-        if not self.solver.tuning.rotation:
-            return torch.eye(self.model.in_features + 1, device="cpu")
-        kind = self.standard is not None, self.source.backbone is not None
-        return binding.directions(self.budget, self.ranks, self.data, *kind)
+    def _start_warm(self, hyperparameters: Hyperparameters) -> None:
+        """Adopt the model's particles, if that was asked for and the run has none."""
+        model = self.model
+        if self.state.active or not (self.starts_warm and is_trained(model)):
+            return
+        require_same_columns(self.source.model_columns.names, columns_of(model).names, "x")
+        self.restandardise(Standard.of(model))  # It may have been loaded since we were built.
+        self.fingerprint = self._data_fingerprint
+        self.basis = None
+        problem = self.problem(hyperparameters)
+        positions = problem.positions(model.particles.detach().to(problem.like))
+        own_log_weights = model.log_weights.to(problem.like)
+        if not positions.isfinite().all() or own_log_weights.isnan().any():
+            raise ValueError("warm_start needs a sound model, but this one holds NaN or infinity")
+        log_weights = self.ranks.gather(own_log_weights.double(), self.ranks.total)
+        weights = Weights(log_weights.log_softmax(0))
+        self.state = self.solver.adopt(problem, self.state, positions, weights)
+
+    def _follow_backbone(self, hyperparameters: Hyperparameters, rescale: bool) -> None:
+        """If the backbone has changed, move the run to its new outputs.
+
+        With `rescale`, an automatic standardisation follows them too.
+        """
+        if self.source.backbone is None:
+            return
+        present = self._present_backbone()
+        if self.ranks.on_first(lambda: present.matches(self.fingerprint)):
+            # The backbone may have been loaded after the state was, and so after `data` was taken.
+            if not self.ranks.on_first(lambda: present.matches(self._data_fingerprint)):
+                self.restandardise(self.standard)
+            return
+        rows = self.source.rows()
+        self.ranks.require_same({"the backbone": present.digest})
+        standard = self.standard
+        if standard is not None and rescale:
+            standard = standard.sharing(self.sample(rows).inputs.whole())
+        following = copy.copy(self)  # An error must leave this run as it is.
+        following._take(rows, standard, present)
+        following.fingerprint = present
+        following.basis = None
+        problem = following.problem(hyperparameters)
+        state = following.state
+        if state.active:
+            if self.basis is not None and following.basis is not None:
+                turn = self.basis.T @ following.basis.to(self.basis)
+                state = state.map_particles(partial(_turned, turn))
+            following.state = self.solver.follow_inputs(problem, state, hyperparameters.lr)
+        vars(self).update(vars(following))
+
+    def _take(self, rows: TrainingSet, standard: Standard | None, backbone: Fingerprint) -> None:
+        self.data = rows if standard is None else standard.apply(rows)
+        self.standard = standard
+        self._data_fingerprint = backbone
+        self._bound = None
+
+    def _present_backbone(self) -> Fingerprint:
+        return Fingerprint.of(self.source.backbone, self.source.given.inputs, self.model)
 
 
 def _turned(turn: Tensor, values: Tensor) -> Tensor:
+    """From one basis to another. Only a position's first entries are in the basis."""
     heads, tails = values.tensor_split([len(turn)], 1)
     return torch.cat([heads @ turn.to(values), tails], 1)

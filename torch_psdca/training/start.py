@@ -2,85 +2,101 @@
 
 import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from torch_psdca.arguments import count
 from torch_psdca.core.randomness import Purpose, stream
-from torch_psdca.core.ranks import Ranks
-from torch_psdca.data.memory import Budget
 from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.settings import Selection, Settings
 from torch_psdca.network.model import columns_of, is_trained, resize
-from torch_psdca.network.neurons import Kind, kind_of
-from torch_psdca.solvers.base import Solver
+from torch_psdca.solvers.family import Family
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training.run import Run
 
 
-def draw_seeds(neuron: Kind, draws: int | None, seed: int | None, rank: int) -> tuple[int, ...]:
+class Chosen(NamedTuple):
+    settings: Settings
+    keeps_standard: bool
+
+
+def draw_seeds(draws: int | None, seed: int | None, rank: int) -> tuple[int, ...]:
     """With no `seed` they are the same in every run, so that such a run resumes too."""
     if draws is None:
         return ()
-    if not neuron.has_output_weights:
-        raise ValueError('draws needs solved output weights, as neuron="relu" and Readout have')
     generator = stream(seed or 0, Purpose.DRAWS, rank, torch.device("cpu"))
     shape = (count("draws", draws),)
     return tuple(torch.randint(1, 2**62, shape, generator=generator, device="cpu").tolist())
 
 
-def chosen(
-    budget: Budget,
-    ranks: Ranks,
+def choose(
+    family: Family,
     rows: TrainingSet,
-    lambdas: tuple[float | None, float | None],
-    kept: Standard | None = None,
-    learnt: bool = False,
-) -> tuple[Settings, bool]:
-    """The settings, and whether they have the `kept` standardisation."""
-    model = budget.model
-    if model.standardisation is None:  # Its defaults need only the number of rows.
-        sample, total = rows, sum(ranks.row_holders(len(rows)))
-    else:
-        sample, total = sample_of_all_ranks(rows, budget, ranks), sum(ranks.row_holders(len(rows)))
-
-    def choose() -> tuple[Settings, bool]:
-        settings = Selection(model, sample, total, ranks.total, learnt).settings(*lambdas, kept)
-        return settings, settings.standard is kept
-
-    settings, same = ranks.on_first(choose)
-    maps = settings.standard and settings.standard.maps
-    if maps and maps.encoding and not is_trained(model):
-        # Now, since a graph that autograd holds would not survive a later change of shape.
-        resize(
-            model, kind_of(model.neuron).num_parameters(len(maps.input_factor), model.out_features)
-        )
-        model.standardisation = copy.deepcopy(maps).to(model.particles.device)
-        model.standardisation.deviation.zero_()
-    return settings, same
-
-
-def started(
-    budget: Budget,
-    source: Source,
-    solver: Solver,
+    *,
     lambda1: float | None,
     lambda2: float | None,
-    warm: bool,
-) -> tuple[Run, float, float]:
-    """A `warm` start whose standardisation no longer suits the rows starts afresh."""
-    solver.ranks.require_same({"the columns' names or kinds": source.columns._replace(levels=())})
-    source = replace(source, columns=Columns.joined(solver.ranks.row_holders(source.columns)))
-    rows, kept = source.rows(), Standard.of(budget.model) if warm else None
-    learnt = source.backbone is not None
-    if warm:
-        require_same_columns(source.model_columns.names, columns_of(budget.model).names, "x")
-    settings, same = chosen(budget, solver.ranks, rows, (lambda1, lambda2), kept, learnt)
-    run = Run(budget, source, rows, settings.standard, solver, warm and (kept is None or same))
-    run.assumptions.afresh = warm
-    run.state = replace(run.state, work=settings.work / solver.ranks.total)
-    return run, settings.lambda1, settings.lambda2
+    kept: Standard | None = None,
+    from_backbone: bool = False,
+) -> Chosen:
+    """The settings that are not given. The `kept` standardisation stays if it suits the rows."""
+    total = sum(family.ranks.row_holders(len(rows)))
+    if family.model.standardisation is not None:  # Otherwise only the number of rows matters.
+        rows = sample_of_all_ranks(rows, family.budget, family.ranks)
+    selection = Selection(family=family, sample=rows, total=total, from_backbone=from_backbone)
+
+    def on_this_rank() -> Chosen:
+        settings = selection.settings(lambda1, lambda2, kept)
+        return Chosen(settings, keeps_standard=settings.standard is kept)
+
+    chosen = family.ranks.on_first(on_this_rank)
+    if chosen.settings.standard is not None:
+        _make_room_for_encoding(family, chosen.settings.standard)
+    return chosen
+
+
+def start(
+    family: Family,
+    source: Source,
+    *,
+    lambda1: float | None,
+    lambda2: float | None,
+    seed: int,
+    warm_start: bool,
+) -> tuple[Run, Settings]:
+    """A warm start whose standardisation no longer suits the rows starts afresh."""
+    ranks = family.ranks
+    ranks.require_same({"the columns' names or kinds": source.columns._replace(levels=())})
+    source = replace(source, columns=Columns.joined(ranks.row_holders(source.columns)))
+    rows = source.rows()
+    kept = None
+    if warm_start:
+        require_same_columns(source.model_columns.names, columns_of(family.model).names, "x")
+        kept = Standard.of(family.model)
+    settings, keeps_standard = choose(
+        family,
+        rows,
+        lambda1=lambda1,
+        lambda2=lambda2,
+        kept=kept,
+        from_backbone=source.backbone is not None,
+    )
+    starts_warm = warm_start and (kept is None or keeps_standard)
+    run = Run(family, source, rows, settings.standard, seed=seed, starts_warm=starts_warm)
+    run.assumptions.expects_fresh_start = warm_start
+    run.state = replace(run.state, work=settings.work / ranks.total)
+    return run, settings
+
+
+def _make_room_for_encoding(family: Family, standard: Standard) -> None:
+    """Give an untrained model its final shape now, before autograd holds a graph of the old one."""
+    model = family.model
+    if standard.maps.encoding is None or is_trained(model):
+        return
+    resize(model, family.neuron.num_parameters(len(standard.maps.input_factor), model.out_features))
+    model.standardisation = copy.deepcopy(standard.maps).to(model.particles.device)
+    model.standardisation.deviation.zero_()  # It counts as filled only from the first step.

@@ -1,1 +1,1 @@
-"""The solvers for bounded neurons: the paper's re-weighting, and transport."""
+"""The family of bounded neurons: the paper's re-weighting, and transport."""

@@ -10,160 +10,234 @@ from torch import Tensor
 from torch_psdca.core.precision import LOSS_ROUNDING
 from torch_psdca.core.weights import Weights
 from torch_psdca.network.features import probe
-from torch_psdca.solvers.base import Epoch
-from torch_psdca.solvers.bounded import monitor
-from torch_psdca.solvers.bounded.duals.base import DualUpdate, require_finite_duals
+from torch_psdca.solvers.bounded import monitor, sharded
+from torch_psdca.solvers.bounded.duals.base import require_finite_duals
 from torch_psdca.solvers.bounded.duals.calibration import calibrated
-from torch_psdca.solvers.bounded.moves.base import Sampler
 from torch_psdca.solvers.bounded.potential import Potential
-from torch_psdca.solvers.bounded.transitions import REWEIGHT, Event
-from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.bounded.state import BoundedEpoch, BoundedInfo, BoundedState, Running
+from torch_psdca.solvers.bounded.transitions import Event
+from torch_psdca.solvers.problem import require_sound
 from torch_psdca.solvers.stopping import Drift
 
-RENEWAL = 1.5  # In a window. More waits longer for particles that mix slowly.
-FLOOR_MARGIN = 2.0  # Less stops nearer the floor, but may never see the gap get there.
+# A window renews the particles so many times. More waits longer for those that mix slowly.
+RENEWALS = 1.5
+# The gap must come within so many floors. Less stops nearer, but may never see the gap get there.
+FLOOR_MARGIN = 2.0
 
 
-class Reweighting(NamedTuple):
-    """`pending` rows are left of the epoch's dual updates. The next one tries `effort`.
+class _Resampled(NamedTuple):
+    """Moved particles, and what their move showed on all ranks.
 
-    `origin` is the fewest particles that have been re-weighted since the prior, or 0 if these came
-    another way.
+    Attributes:
+        checksum: It is finite only if all the positions are.
+        work: Single-particle gradients on all rows.
     """
+
+    positions: Tensor
+    weights: Weights
+    acceptance: Tensor
+    renewal: Tensor
+    checksum: Tensor
+    work: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reweighting(Running):
+    """The model is the weighted particles.
+
+    Attributes:
+        step_size: The sampler's, for the next move.
+        pending_rows: The dual updates that are left of this epoch.
+        effort: The iterations that the next dual update should try.
+        fewest_since_prior: The fewest particles that have been re-weighted since the prior, or 0 if
+            these came another way.
+    """
+
+    name = "reweight"
 
     drift: Drift
     step_size: float
-    pending: int = 0
+    pending_rows: int = 0
     effort: int = 1
-    origin: int = 0
+    fewest_since_prior: int = 0
 
+    @classmethod
+    def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
+        # One window can show that the predictions so far were right, if there is reason to hope so.
+        is_near = event in (Event.STRETCH_ENDED, Event.WARM)
+        drift = Drift.start(state.duals, previous=epoch.predictions(state) if is_near else None)
+        if isinstance(state.phase_state, Reweighting):
+            phase = replace(state.phase_state, drift=drift, pending_rows=0)
+        else:
+            phase = Reweighting(drift=drift, step_size=epoch.method.sampler.step_size)
+        return replace(state, phase_state=phase)
 
-@dataclass(frozen=True)
-class Reweight:
-    """Algorithm 2 does not `carry_weights` over from one epoch to the next, nor `calibrate`."""
-
-    sampler: Sampler
-    dual_update: DualUpdate
-    carry_weights: bool
-    calibrate: bool
-
-    def init(self, epoch: Epoch, state: State, event: Event) -> State:
-        previous = None
-        if event in (Event.JUDGED, Event.WARM):  # One window can show that these were right.
-            previous = epoch.features(state).combine(state.weights.values)
-        drift = Drift.start(state.duals, 0, previous)
-        if state.phase == REWEIGHT:
-            return replace(state, own=state.own._replace(drift=drift, pending=0))
-        return replace(state, own=Reweighting(drift, self.sampler.step_size))
-
-    def restarted(self, epoch: Epoch, state: State) -> State:
+    @staticmethod
+    def restart(epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
         """From the prior. Weights that follow p[g] all the way give every mode its right mass."""
-        duals, own = torch.zeros_like(state.duals), epoch.ranks.own_stream(epoch.generator, 1)
-        cloud = Potential(epoch.problem, duals).draw_prior(len(state.positions), own)
+        duals = torch.zeros_like(state.duals)
+        generator = epoch.ranks.own_stream(epoch.generator, use=1)
+        cloud = Potential(epoch.problem, duals).draw_prior(len(state.positions), generator)
         return replace(
             state,
             positions=cloud.positions,
             weights=Weights.equal(state.active, duals.device),
             duals=duals,
-            own=Reweighting(Drift.start(duals), self.sampler.step_size, origin=state.active),
-            info=state.info._replace(level=False),
+            phase_state=Reweighting(
+                drift=Drift.start(duals),
+                step_size=epoch.method.sampler.step_size,
+                fewest_since_prior=state.active,
+            ),
+            info=replace(state.info, has_plateaued=False),
         )
 
-    def step(self, epoch: Epoch, state: State) -> State:
-        problem, (drift, step_size, _, effort, origin) = epoch.problem, state.own
-        if epoch.count != state.active:
-            drift = Drift.start(state.duals, 0, drift.previous)
-        origin = min(origin, epoch.count) if state.active else epoch.count
-        state, measures = self._resampled(epoch, state)
-        rows, period = epoch.rows, self.dual_update.period(problem.rows)
+    def step(
+        self,
+        epoch: BoundedEpoch,
+        state: BoundedState,
+        rows: Tensor | None = None,
+        most_updates: int | None = None,
+    ) -> BoundedState:
+        """Move the particles, and then update the duals of these rows, or of an epoch's worth."""
+        problem = epoch.problem
+        dual_update = epoch.method.dual_update
+        phase = replace(
+            self._for_count(epoch, state), pending_rows=dual_update.period(problem.rows)
+        )
+        moved = self._resample(epoch, state)
+        state = replace(state, positions=moved.positions, weights=moved.weights, info=BoundedInfo())
+        # The gap is read now, while the duals have not yet been fitted to the moved particles.
+        reading = monitor.measure(problem, epoch.features(state), state.weights, state.duals)
         if rows is None:
-            rows = self.dual_update.draw_rows(problem.rows, epoch.generator)
-        state = replace(
-            state, own=Reweighting(drift, step_size, period, effort, origin), info=Info()
-        )
-        state = self._updated(epoch, state, None if rows is None else rows[: epoch.limit])
-        predictions = epoch.features(state).combine(state.weights.values)
-        drift = drift.after(predictions, predictions.square(), 1)
-        measures = torch.cat([measures, drift.measure(problem.loss.curvature(predictions))])
-        (agreed,) = epoch.ranks.broadcast(measures)
-        gap, floor, noise, _, acceptance, renewal, reach, work, shift, variance = agreed.tolist()
-        if not math.isfinite(monitor.sound(gap) + floor + acceptance + reach):
-            raise RuntimeError(
-                f"epoch {state.epoch + 1} met NaN or infinity: the neuron, its gradient or the "
-                f"loss is not finite, or the sampler diverged at step_size={step_size:g}. The "
-                "model and optimizer keep their last good state"
-            )
-        require_finite_duals(rise := state.info.rise)
-        excess = gap - FLOOR_MARGIN * floor - LOSS_ROUNDING * problem.lambda2
-        drift = drift.judged(
-            shift,
-            epoch.tuning.drift * max(problem.rows * noise, variance),
-            renewal / RENEWAL,
-            excess,
-        )
-        return replace(
-            state,
-            own=state.own._replace(
-                drift=drift, step_size=self.sampler.adapt(step_size, acceptance)
-            ),
-            work=state.work + work / epoch.ranks.total,
-            info=Info(
-                gap, floor, floor, acceptance, renewal, rise, False, drift.level, excess <= 0, noise
-            ),
-        )
+            rows = dual_update.draw_rows(problem.rows, epoch.generator)
+        state, phase = phase._updated(epoch, state, None if rows is None else rows[:most_updates])
+        return phase._judged(epoch, state, moved, reading)
 
-    def update_rows(self, epoch: Epoch, state: State, rows: Tensor) -> State:
+    def update_rows(self, epoch: BoundedEpoch, state: BoundedState, rows: Tensor) -> BoundedState:
         """More of the epoch's dual updates."""
-        state = self._updated(epoch, state, rows)
+        state, _ = self._updated(epoch, state, rows)
         require_finite_duals(state.info.rise)
         return state
 
-    def finish(self, epoch: Epoch, state: State) -> State:
-        if not (self.calibrate and epoch.lr):
+    def finish(self, epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
+        if not (epoch.method.calibrates and epoch.lr):
             return state
-        weights, duals = calibrated(
-            epoch.problem, epoch.features(state), state.weights, state.duals
-        )
+        features = epoch.features(state)
+        weights, duals = calibrated(epoch.problem, features, state.weights, state.duals)
         log_weights, duals = epoch.ranks.broadcast(weights.log, duals)
         return replace(state, weights=Weights(log_weights), duals=duals)
 
-    def duals(self, problem: Problem, state: State) -> Tensor:
-        return state.duals
+    def _for_count(self, epoch: BoundedEpoch, state: BoundedState) -> "Reweighting":
+        """What other particles showed of the drift no longer holds."""
+        if epoch.moving == state.active:
+            return self
+        fewest = min(self.fewest_since_prior, epoch.moving) if state.active else epoch.moving
+        drift = Drift.start(state.duals, previous=self.drift.previous)
+        return replace(self, drift=drift, fewest_since_prior=fewest)
 
-    def _resampled(self, epoch: Epoch, state: State) -> tuple[State, Tensor]:
-        """With the monitor's values, the acceptance, the renewal, a sum to show NaN, the work."""
-        problem, ranks, count = epoch.problem, epoch.ranks, epoch.count
-        potential, generator = Potential(problem, state.duals), ranks.own_stream(epoch.generator)
-        weights = Weights.equal(state.active or count, problem.device)
+    def _resample(self, epoch: BoundedEpoch, state: BoundedState) -> _Resampled:
+        problem = epoch.problem
+        ranks = epoch.ranks
+        sampler = epoch.method.sampler
+        potential = Potential(problem, state.duals)
+        generator = ranks.own_stream(epoch.generator)
         if state.active:
-            weights = state.weights if self.carry_weights else weights
-            parents, weights = weights.resampled(count, epoch.generator)
-            cloud = ranks.take(problem, state.positions, state.active, parents)
-            positions, acceptance = self.sampler.move(
-                potential, cloud, state.own.step_size, generator
+            weights = state.weights
+            if not epoch.method.carries_weights:
+                weights = Weights.equal(state.active, problem.device)
+            parents, weights = weights.resampled(epoch.moving, epoch.generator)
+            cloud = sharded.selected(ranks, problem, state.positions, state.active, parents)
+            positions, acceptance = sampler.move(potential, cloud, self.step_size, generator)
+            renewal = monitor.renewal(
+                old=probe(cloud.features),
+                new=probe(problem.cloud(positions).features),
+                weights=Weights(ranks.own(weights.log).log_softmax(0)),
             )
-            before, after = probe(cloud.features), probe(problem.cloud(positions).features)
-            renewal = monitor.renewal(before, after, Weights(ranks.own(weights.log).log_softmax(0)))
         else:  # At g = 0 the target is the prior, which needs no sampler.
-            problem.keep(cloud := potential.draw_prior(len(ranks.own(weights.log)), generator))
+            weights = Weights.equal(epoch.moving, problem.device)
+            cloud = potential.draw_prior(ranks.own_count(epoch.moving), generator)
+            problem.keep(cloud)
             positions = cloud.positions
-            acceptance, renewal = positions.new_ones(()), positions.new_zeros(())
-        means = [acceptance, renewal.clamp(min=self.sampler.least_renewal), positions.sum()]
-        own = torch.stack(means).double() * (len(positions) / count)
-        own = torch.cat([own, own.new_full((1,), potential.work)])
-        state = replace(state, positions=positions, weights=weights)
-        gaps = monitor.measure(problem, epoch.features(state), weights, state.duals)
-        return state, torch.cat([gaps, ranks.sum(own)])
+            acceptance = positions.new_ones(())
+            renewal = positions.new_zeros(())
+        means = torch.stack([acceptance, renewal.clamp(min=sampler.least_renewal), positions.sum()])
+        shares = means.double() * (len(positions) / epoch.moving)
+        totals = ranks.sum(torch.cat([shares, shares.new_full((1,), potential.work)]))
+        acceptance, renewal, checksum, work = totals
+        return _Resampled(
+            positions=positions,
+            weights=weights,
+            acceptance=acceptance,
+            renewal=renewal,
+            checksum=checksum,
+            work=work,
+        )
 
-    def _updated(self, epoch: Epoch, state: State, rows: Tensor | None) -> State:
-        """After the dual update of these rows, or of all."""
-        own, features = state.own, epoch.features(state)
-        update = self.dual_update.reweight(
-            epoch.problem, features, state.weights, state.duals, rows, epoch.lr, own.effort
+    def _updated(
+        self, epoch: BoundedEpoch, state: BoundedState, rows: Tensor | None
+    ) -> tuple[BoundedState, "Reweighting"]:
+        """The state after the dual update of these rows, or of all, and its phase."""
+        features = epoch.features(state)
+        update = epoch.method.dual_update.reweight(
+            epoch.problem, features, state.weights, state.duals, rows, epoch.lr, self.effort
         )
         log_weights, duals = epoch.ranks.broadcast(update.weights.log, update.duals)
-        pending = 0 if rows is None else own.pending - len(rows)
-        own = own._replace(pending=pending, effort=update.effort)
-        info = state.info._replace(rise=state.info.rise + update.rise)
-        return replace(state, weights=Weights(log_weights), duals=duals, own=own, info=info)
+        pending_rows = 0 if rows is None else self.pending_rows - len(rows)
+        phase = replace(self, pending_rows=pending_rows, effort=update.effort)
+        info = replace(state.info, rise=state.info.rise + update.rise)
+        state = replace(
+            state, weights=Weights(log_weights), duals=duals, phase_state=phase, info=info
+        )
+        return state, phase
+
+    def _judged(
+        self, epoch: BoundedEpoch, state: BoundedState, moved: _Resampled, reading: monitor.Reading
+    ) -> BoundedState:
+        """With the epoch's info and work, and the drift and step size for the next."""
+        problem = epoch.problem
+        predictions = epoch.predictions(state)
+        drift = self.drift.after_one(predictions)
+        gap, floor, fitted_floor, acceptance, renewal, checksum, work, shift, variance = (
+            epoch.ranks.agreed(
+                reading.gap,
+                reading.independent_floor,
+                reading.fitted_floor,
+                moved.acceptance,
+                moved.renewal,
+                moved.checksum,
+                moved.work,
+                *drift.movement(problem.loss.curvature(predictions)),
+            )
+        )
+        require_sound(gap)
+        if not math.isfinite(gap + floor + acceptance + checksum):
+            raise RuntimeError(
+                f"epoch {state.epoch + 1} met NaN or infinity: the neuron, its gradient or the "
+                f"loss is not finite, or the sampler diverged at step_size={self.step_size:g}. The "
+                "model and optimizer keep their last good state"
+            )
+        require_finite_duals(state.info.rise)
+        excess = gap - FLOOR_MARGIN * floor - LOSS_ROUNDING * problem.lambda2
+        drift = drift.judged(
+            shift=shift,
+            noise=epoch.tuning.drift * max(problem.rows * fitted_floor, variance),
+            renewal=renewal / RENEWALS,
+            excess=excess,
+        )
+        step_size = epoch.method.sampler.adapt(self.step_size, acceptance)
+        return replace(
+            state,
+            phase_state=replace(self, drift=drift, step_size=step_size),
+            work=state.work + work / epoch.ranks.total,
+            info=BoundedInfo(
+                gap=gap,
+                floor=floor,
+                independent_floor=floor,
+                fitted_floor=fitted_floor,
+                acceptance=acceptance,
+                renewal=renewal,
+                rise=state.info.rise,
+                is_steady=excess <= 0,
+                has_plateaued=drift.has_plateaued,
+            ),
+        )

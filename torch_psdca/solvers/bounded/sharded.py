@@ -1,12 +1,31 @@
-"""Features that hold one rank's particles, and answer for those of all ranks."""
+"""Features and selection, where each rank holds a share of the particles."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.network.features import Features, FeatureSet
+from torch_psdca.solvers.bounded.problem import BoundedProblem, Cloud
+
+
+def of_all_ranks(ranks: Ranks, own: FeatureSet, count: int) -> FeatureSet:
+    """The features of all `count` particles, as far as products with them go."""
+    return ShardedFeatures(ranks, count, own) if ranks.share_particles else own
+
+
+def selected(
+    ranks: Ranks, problem: BoundedProblem, own: Tensor, count: int, parents: Tensor
+) -> Cloud:
+    """This rank's share of the `parents`, which index all `count` particles."""
+    if not ranks.share_particles:
+        return problem.cloud(own).take(parents)
+    if torch.equal(parents, torch.arange(count, device=parents.device)):
+        return problem.cloud(own)
+    # Making the features again is cheaper than sending them.
+    return problem.cloud(ranks.gather(own, count)[ranks.own(parents)])
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
-"""Which phase follows which. Every transition of every solver is in this table."""
+"""Which phase follows which. Every transition of this family's solver is in the table."""
 
-from collections.abc import Callable
-from enum import Enum
+from collections.abc import Callable, Collection
+from enum import Enum, StrEnum
 from typing import NamedTuple
 
-START, TRAVEL, POOL, REWEIGHT = "start", "travel", "pool", "reweight"
-ANY = (START, TRAVEL, POOL, REWEIGHT)
+
+class Phase(StrEnum):
+    START = "start"
+    TRAVEL = "travel"
+    POOL = "pool"
+    REWEIGHT = "reweight"
 
 
 class Event(Enum):
     EPOCH = "an epoch follows another"
     HELD = "the step names rows, or the particles may not travel"
-    JUDGED = "the phase has ended a stretch"
+    STRETCH_ENDED = "the phase has come to a point where another may take over"
     DIRECT_START = "the run starts, and travel would not pay"
     UPSET = "the run starts, λ has changed, or it is no longer held"
     RESCUE = "particles were born in a lost mode"
@@ -20,29 +24,31 @@ class Event(Enum):
 
 
 class Transition(NamedTuple):
-    """A `stiff` problem has too few particles to be re-weighted."""
+    """A problem is stiff if it has too few particles to be re-weighted."""
 
     event: Event
-    after: tuple[str, ...]
-    stiff: str
-    otherwise: str
+    after: Collection[Phase]
+    if_stiff: Phase
+    otherwise: Phase
 
 
 TRANSITIONS = (
-    Transition(Event.HELD, ANY, REWEIGHT, REWEIGHT),
-    Transition(Event.DIRECT_START, (START,), TRAVEL, REWEIGHT),
-    Transition(Event.UPSET, (START, TRAVEL, POOL), TRAVEL, TRAVEL),
-    Transition(Event.UPSET, (REWEIGHT,), TRAVEL, REWEIGHT),
-    Transition(Event.RESCUE, (TRAVEL, POOL), TRAVEL, TRAVEL),
-    Transition(Event.JUDGED, (TRAVEL, POOL), POOL, REWEIGHT),
-    Transition(Event.WARM, ANY, POOL, REWEIGHT),
-    Transition(Event.NEW_INPUTS, ANY, POOL, POOL),
+    Transition(Event.HELD, set(Phase), Phase.REWEIGHT, Phase.REWEIGHT),
+    Transition(Event.DIRECT_START, {Phase.START}, Phase.TRAVEL, Phase.REWEIGHT),
+    Transition(Event.UPSET, {Phase.START, Phase.TRAVEL, Phase.POOL}, Phase.TRAVEL, Phase.TRAVEL),
+    Transition(Event.UPSET, {Phase.REWEIGHT}, Phase.TRAVEL, Phase.REWEIGHT),
+    Transition(Event.RESCUE, {Phase.TRAVEL, Phase.POOL}, Phase.TRAVEL, Phase.TRAVEL),
+    Transition(Event.STRETCH_ENDED, {Phase.TRAVEL, Phase.POOL}, Phase.POOL, Phase.REWEIGHT),
+    Transition(Event.WARM, set(Phase), Phase.POOL, Phase.REWEIGHT),
+    Transition(Event.NEW_INPUTS, set(Phase), Phase.POOL, Phase.POOL),
 )
 
 
-def next_phase(phase: str, event: Event, is_stiff: Callable[[], bool]) -> str:
+def next_phase(phase: Phase, event: Event, is_stiff: Callable[[], bool]) -> Phase:
     """`is_stiff` takes work, so it is called only where the answer matters."""
     for row in TRANSITIONS:
         if row.event is event and phase in row.after:
-            return row.stiff if row.stiff == row.otherwise or is_stiff() else row.otherwise
+            if row.if_stiff is row.otherwise or is_stiff():
+                return row.if_stiff
+            return row.otherwise
     return phase

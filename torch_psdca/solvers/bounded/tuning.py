@@ -1,16 +1,15 @@
-"""The mechanisms of the tuned solvers that the ablation and the tests switch."""
+"""The mechanisms of the tuned solver that the ablation and the tests switch."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """`docs/background/results.md` shows what each earns.
+class BoundedTuning:
+    """Its defaults are what users get. `docs/background/results.md` shows what each earns.
 
     Attributes:
-        transport: Whether bounded neurons may travel, and not only be re-weighted.
+        transport: Whether particles may travel, and not only be re-weighted.
         plenty: The particles to an effective dimension from which they are re-weighted.
-        pace: A factor on transport's steps. Less has less bias, and takes more of them.
         travellers: The share of the particles that travels. Fewer lose a mode more often.
         free_features: Particles × rows that cost less than the calls that compute them.
         unseen_share: Of the particles' noise, the most error that travel may leave in the masses.
@@ -18,19 +17,18 @@ class Tuning:
         level_epochs: Those of a level energy that end the travel. Fewer leave masses further off.
         most_rank: Of transport's preconditioner. More allows longer steps, each at more cost.
         slowing: The factor on transport's steps when they heat the particles.
-        drift: The most that a level run drifts, over the variance of its predictions.
+        drift: The most that a run on its plateau drifts, over the variance of its predictions.
         mass_shift: Whether travel copies particles between modes.
         rotation: Whether each principal direction of the inputs has its own step.
         leapfrog_steps: In a Metropolis move. More travel further, at one gradient each.
         searches: Whether to search for lost modes.
         restart: Whether a re-weighted run that fewer particles have led astray starts over.
         calibration: Whether a fit ends on weights that cancel the particles' noise.
-        replica_epochs: The most for the certificate's second run. More bound harder problems.
+        second_run_epochs: The most for the certificate's second run. More bound harder problems.
     """
 
     transport: bool = True
     plenty: float = 5.0
-    pace: float = 1.0
     travellers: float = 1 / 8
     free_features: int = 60_000
     unseen_share: float = 0.25
@@ -45,4 +43,4 @@ class Tuning:
     searches: bool = True
     restart: bool = True
     calibration: bool = True
-    replica_epochs: int = 200
+    second_run_epochs: int = 200

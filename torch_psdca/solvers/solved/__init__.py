@@ -1,1 +1,1 @@
-"""The solver for neurons with free output weights, which are solved for at every step."""
+"""The family of neurons with free output weights, which are solved for at every step."""

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from torch_psdca.core import precision
-from torch_psdca.core.rotation import unrotated
+from torch_psdca.core.sizes import divided_up
 from torch_psdca.network.neurons import Kind
 
 
@@ -25,63 +24,75 @@ class Block(NamedTuple):
     features: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hidden:
-    """A position is a particle's hidden weights, its K output weights, and the K intercepts.
+    """A neuron's hidden weights, `[M, width]`, bound to this rank's rows.
 
     Attributes:
-        parts: This rank's inputs, some rows at a time. With a `basis` they are in that basis, with
-            a column of ones, and so are the hidden weights.
-        inputs: An empty tensor of their width, dtype and device.
+        parts: The inputs, some rows at a time.
+        like: A tensor with no rows, of the inputs' width, dtype and device.
+        basis: That of a built-in neuron. The inputs, with a column of ones, and the hidden weights
+            are in this basis.
         summed: Adds up a tensor over the ranks.
-        numbers: The most particles × rows in a block.
-        room: The most particles × rows whose features may be kept from one sum to the next.
-        intercept: Whether the outputs have one.
+        block_size: The most particles × rows in a block.
+        kept_size: The most particles × rows whose features may be kept from one sum to the next.
     """
 
     neuron: Kind
     parts: Iterable[Tensor]
-    inputs: Tensor
+    like: Tensor
     basis: Tensor | None
     outputs: int
-    scale: float
-    intercept: bool
     summed: Callable[[Tensor], Tensor] = torch.clone
-    numbers: int = 2**21
-    room: int = 2**27
+    block_size: int = 2**21
+    kept_size: int = 2**27
     bfloat16: bool = field(init=False)
 
     def __post_init__(self) -> None:  # A compiled step cannot ask the hardware.
-        object.__setattr__(self, "bfloat16", precision.bfloat16_pays(self.inputs))
+        object.__setattr__(self, "bfloat16", precision.bfloat16_pays(self.like))
+
+    @staticmethod
+    def held(neuron: Kind, inputs: Tensor, basis: Tensor | None, outputs: int) -> "Hidden":
+        """On a few rows in one process."""
+        return Hidden(neuron=neuron, parts=[inputs], like=inputs[:0], basis=basis, outputs=outputs)
 
     @property
     def width(self) -> int:
-        """The length of the hidden weights."""
         if self.basis is None:
-            return self.neuron.num_parameters(self.inputs.shape[1], self.outputs) - self.outputs
+            return self.neuron.num_parameters(self.like.shape[1], self.outputs) - self.outputs
         return self.basis.shape[1]
 
     def blocks(self, weights: Tensor, stride: int = 1) -> Iterator[Block]:
         """With a `stride`, only every so many of a block's rows have `features`."""
-        start, length = 0, stride * max(1, self.numbers // len(weights))
+        length = stride * max(1, self.block_size // len(weights))
+        start = 0
         for part in self.parts:
-            for inputs in part.tensor_split(-(-len(part) // length)):
-                rows, start = slice(start, start + len(inputs)), start + len(inputs)
-                yield Block(rows, inputs, self._features(weights, inputs[::stride]))
+            for inputs in part.tensor_split(divided_up(len(part), length)):
+                stop = start + len(inputs)
+                yield Block(slice(start, stop), inputs, self._features(weights, inputs[::stride]))
+                start = stop
+
+    def sum(self, terms: Iterable[Tensor]) -> Tensor:
+        """Of each block's term over all rows of all ranks, in float64."""
+        (total,) = self.sums((term,) for term in terms)
+        return total
 
     def sums(self, terms: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
-        """Of each block's terms over all rows of all ranks, in one exchange."""
+        """Of several terms for each block, in one exchange among the ranks."""
         totals: list[Tensor] = []
-        for term in terms:
-            totals = [a + b for a, b in zip(totals, term, strict=True)] if totals else list(term)
+        for parts in terms:
+            if totals:
+                totals = [total + part for total, part in zip(totals, parts, strict=True)]
+            else:
+                totals = list(parts)
         flat = self.summed(torch.cat([total.flatten().double() for total in totals]))
-        parts = flat.split([total.numel() for total in totals])
-        return [part.view(total.shape) for part, total in zip(parts, totals, strict=True)]
+        pieces = flat.split([total.numel() for total in totals])
+        return [piece.view(total.shape) for piece, total in zip(pieces, totals, strict=True)]
 
     def pullback(self, weights: Tensor, block: Block, pulls: Tensor) -> Tensor:
         """The gradient of Σ `pulls`·φ by the hidden weights."""
         if self.basis is None:
-            _, backward = torch.func.vjp(lambda w: self._features(w, block.inputs), weights)[:2]
+            backward = torch.func.vjp(lambda own: self._features(own, block.inputs), weights)[1]
             gradient: Tensor = backward(pulls)[0]
             return gradient
         slopes = self.neuron.built_in("rotation").times_slopes(pulls, block.features)
@@ -89,22 +100,7 @@ class Hidden:
             return (slopes.bfloat16() @ block.inputs.bfloat16()).to(weights.dtype)
         return slopes @ block.inputs
 
-    def positions(self, particles: Tensor) -> Tensor:
-        """From the user's coordinates, with intercepts of 0."""
-        weights, outputs = particles.tensor_split([-self.outputs], 1)
-        weights = weights if self.basis is None else weights @ self.basis
-        return functional.pad(torch.cat([weights, outputs], 1), (0, self.outputs))
-
-    def particles(self, positions: Tensor, prior_std: float, generator: torch.Generator) -> Tensor:
-        weights, outputs, _ = positions.tensor_split([-2 * self.outputs, -self.outputs], 1)
-        if self.basis is not None:
-            weights = unrotated(weights, self.basis, prior_std, generator)
-        return torch.cat([weights, outputs], 1)
-
-    def intercepts(self, positions: Tensor) -> Tensor:
-        return positions[:, -self.outputs :].mean(0)
-
     def _features(self, weights: Tensor, inputs: Tensor) -> Tensor:
         if self.basis is None:
             return self.neuron.hidden(weights, inputs)
-        return (weights @ inputs.T).relu_()
+        return self.neuron.built_in("rotation").activate_(weights @ inputs.T)

@@ -1,74 +1,122 @@
-"""The solver for solved output weights: how many particles move, its start and its check."""
+"""The solver for solved output weights: which phase runs, on how many particles, and its check."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.network.sizing import snapshots
-from torch_psdca.solvers.base import Solver
-from torch_psdca.solvers.bounded import monitor
-from torch_psdca.solvers.bounded.certificate import MOVES, Certificate, Replica, mean_and_error
-from torch_psdca.solvers.bounded.transitions import Event
-from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.solved.hidden import Hidden
+from torch_psdca.solvers.base import Counts, Solver
+from torch_psdca.solvers.certificate import MOVES, Certificate, Estimate, Witness
+from torch_psdca.solvers.solved.motion import settle
+from torch_psdca.solvers.solved.phases import Pooling, Travelling
+from torch_psdca.solvers.solved.problem import SolvedProblem
 from torch_psdca.solvers.solved.ridge import Ridge
-from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.solved.state import Moving, SolvedEpoch, SolvedInfo, SolvedState
+from torch_psdca.solvers.solved.tuning import SolvedTuning
 
 
 @dataclass(frozen=True, kw_only=True)
-class SolvedWeights(Solver):
-    def counts(self, problem: Problem[Hidden], phase: str) -> tuple[int, int]:
-        total, hidden = self.ranks.total, problem.feature_map
-        pooled = snapshots(total, problem.rows, hidden.outputs, hidden.intercept)
-        pooled = min(pooled, self.tuning.snapshots)
-        return total // pooled, total - total % pooled
+class SolvedWeights(Solver[SolvedProblem, SolvedState]):
+    """A run travels from its start, and after a change of λ. Once it is near, it pools."""
 
-    def is_stiff(self, problem: Problem[Hidden], state: State) -> bool:
-        return True  # These particles are never re-weighted.
+    tuning: SolvedTuning
 
-    def update_rows(self, problem: Problem[Hidden], state: State, rows: Tensor, lr: float) -> State:
+    def init(self, duals: Tensor) -> SolvedState:
+        nothing = duals.new_empty(0, 0)
+        return SolvedState(positions=nothing, weights=Weights(nothing.flatten()), duals=duals)
+
+    def adopt(
+        self, problem: SolvedProblem, state: SolvedState, positions: Tensor, weights: Weights
+    ) -> SolvedState:
+        state = replace(state, positions=positions, weights=weights, lambdas=problem.lambdas)
+        state = self.follow_inputs(problem, state, lr=1)
+        particles = state.moving.particles
+        # The gap is that of the duals 0, since the particles' own are fitted to them.
+        gap = float(problem.fenchel_gap(particles.predictions, state.duals))
+        return replace(state, duals=particles.duals, info=SolvedInfo(gap=gap))
+
+    def step(self, problem: SolvedProblem, state: SolvedState, lr: float) -> SolvedState:
+        if state.lambdas != problem.lambdas:
+            state = self._settled(problem, state, lr)
+        elif state.info.ends_stretch:
+            state = _pooling(state)
+        state = state.moving.step(self._epoch(problem, state, lr, Purpose.EPOCH), state)
+        return replace(state, epoch=state.epoch + 1, lambdas=problem.lambdas)
+
+    def follow_inputs(self, problem: SolvedProblem, state: SolvedState, lr: float) -> SolvedState:
+        return _pooling(self._settled(problem, state, lr))
+
+    def update_rows(
+        self, problem: SolvedProblem, state: SolvedState, rows: Tensor, lr: float
+    ) -> SolvedState:
         raise ValueError(
             "indices cannot apply to solved output weights: every step solves for all the rows' "
             "duals at once. Call step() without them"
         )
 
-    def adopt(
-        self, problem: Problem[Hidden], state: State, positions: Tensor, weights: Weights
-    ) -> State:
-        state = replace(state, positions=positions, weights=weights, lambdas=problem.lambdas)
-        state = self.entered(problem, state, 1, Event.WARM)
-        # The gap is that of the duals 0, since those of the particles are fitted to them.
-        gap = float(monitor.fenchel_gap(problem, state.own.particles.predictions, state.duals))
-        return replace(state, duals=state.own.particles.duals, info=Info(gap))
+    def at_prior(self, problem: SolvedProblem, state: SolvedState) -> SolvedState:
+        zeros = torch.zeros_like(state.duals)
+        gap = float(problem.fenchel_gap(predictions=zeros, duals=zeros))
+        weights = Weights.equal(self.ranks.total, problem.device)
+        return replace(state, weights=weights, info=SolvedInfo(gap=gap))
 
-    def at_prior(self, problem: Problem[Hidden], state: State) -> State:
-        gap = float(monitor.fenchel_gap(problem, state.duals, state.duals))  # Both f and g are 0.
-        return replace(
-            state, weights=Weights.equal(self.ranks.total, problem.device), info=Info(gap)
+    def predictions(self, problem: SolvedProblem, state: SolvedState) -> Tensor:
+        if isinstance(state.phase_state, Moving):
+            return state.phase_state.snapshots.mean(0)
+        return torch.zeros_like(state.duals)
+
+    def response(self, state: SolvedState) -> float:
+        return state.info.response
+
+    def certify(self, problem: SolvedProblem, state: SolvedState, witness: Witness) -> Certificate:
+        """The gap is that of the model's duals, on the ridge problem of particles that moved on."""
+        bound = witness.bound(self.predictions(problem, state))
+        has_started = isinstance(state.phase_state, Moving)
+        moved = state if has_started else replace(self.init(state.duals), work=state.work)
+        loss_terms = []
+        sampling_terms = []
+        for _ in range(MOVES):
+            moved = self.step(problem, moved, lr=1.0)
+            particles = moved.moving.particles
+            loss_terms.append(problem.fenchel_gap(particles.predictions, state.duals))
+            ridge = Ridge(problem, particles.positions)
+            mismatch = ridge.ridge * particles.z + ridge.correlations(state.duals)
+            sampling_terms.append(mismatch[:-1].square().sum() / (2 * ridge.ridge) / problem.rows)
+        return Certificate.of(
+            loss_term=Estimate.of(torch.stack(loss_terms)),
+            sampling_term=Estimate.of(torch.stack(sampling_terms)),
+            prediction_error=bound.error,
+            work=moved.work - state.work + bound.work / self.ranks.total,
         )
 
-    def predictions(self, problem: Problem[Hidden], state: State) -> Tensor:
-        return torch.zeros_like(state.duals) if state.own is None else state.own.snapshots.mean(0)
+    def _settled(self, problem: SolvedProblem, state: SolvedState, lr: float) -> SolvedState:
+        """Solved anew, at the start of a travel."""
+        state = settle(self._epoch(problem, state, lr, Purpose.TRANSITION), state, Travelling)
+        return replace(state, info=state.info.in_new_phase())
 
-    def certify(self, problem: Problem[Hidden], state: State, replica: Replica) -> Certificate:
-        """The gap is that of the model's duals, on the ridge problem of particles that moved on."""
-        bound, work = replica.bound(self.predictions(problem, state))
-        moved = state if state.own else replace(state, weights=State.initial(state.duals).weights)
-        terms = []
-        for _ in range(MOVES):
-            moved = self.epoch(problem, moved, 1.0)
-            particles = moved.own.particles
-            ridge = Ridge(problem, particles.positions)
-            (pull,) = ridge.hidden.sums(
-                (ridge.correlate(b, state.duals[b.rows]),) for b in ridge.blocks()
-            )
-            mismatch = (ridge.ridge * particles.z + pull)[:-1].square().sum() / (2 * ridge.ridge)
-            first = monitor.fenchel_gap(problem, particles.predictions, state.duals)
-            terms.append(torch.stack([first, mismatch / problem.rows]))
-        (loss_term, loss_error), (term, error) = map(mean_and_error, torch.stack(terms).T)
-        errors = math.hypot(loss_error, error), loss_error, error
-        work = moved.work - state.work + work / self.ranks.total
-        return Certificate(loss_term + term, bound, loss_term, term, *errors, work)
+    def _epoch(
+        self, problem: SolvedProblem, state: SolvedState, lr: float, purpose: Purpose
+    ) -> SolvedEpoch:
+        total = self.ranks.total
+        # Only automatic settings come with an intercept.
+        is_automatic = problem.has_intercept
+        pooled = snapshots(total, problem.rows, problem.hidden.outputs, is_automatic)
+        pooled = min(pooled, self.tuning.snapshots)
+        moving = total // pooled
+        counts = self._scheduled(Counts(moving=moving, room=moving * pooled), state.epoch)
+        return SolvedEpoch(
+            problem=problem,
+            tuning=self.tuning,
+            ranks=self.ranks,
+            generator=stream(self.seed, purpose, state.epoch, problem.device),
+            lr=lr,
+            moving=counts.moving,
+            room=counts.room,
+        )
+
+
+def _pooling(state: SolvedState) -> SolvedState:
+    return replace(state, phase_state=Pooling.after(state.moving), info=state.info.in_new_phase())

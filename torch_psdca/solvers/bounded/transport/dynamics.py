@@ -14,13 +14,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.ranks import Ranks
+from torch_psdca.core.records import ByParticle, ByRow, Working
 from torch_psdca.network.features import FeatureSet
+from torch_psdca.solvers.bounded import sharded
+from torch_psdca.solvers.bounded.state import BoundedEpoch
 from torch_psdca.solvers.bounded.transport.metric import Metric
-from torch_psdca.solvers.problem import Problem
 
-FRICTION, LEAST_FRICTION = 0.6, 1.5  # Over a motion's frequency, and at least. Less mixes sooner.
-DAMPING = 0.7  # The friction of a step over δ's share, at least. Less lets the duals overshoot.
+# The friction is this share of a motion's frequency, and at least so many times the prior's. Less
+# of either mixes sooner.
+FRICTION = 0.6
+LEAST_FRICTION = 1.5
+# A step's friction is at least this times the share of δ that g takes. Less lets g overshoot.
+DUAL_DAMPING = 0.7
 
 
 class Motion(NamedTuple):
@@ -31,16 +36,16 @@ class Motion(NamedTuple):
         stiffness: A particle's own curvature in each direction, over the prior's, `[p]`.
         offset: f in full precision, less f as coarse features give it.
         metric: None if it has to be built. It also has to once the `steps` so far reach `expiry`.
-        pace: Up to 1. It falls when the steps heat the particles.
+        pace: A factor on the steps, up to 1. It falls when they heat the particles.
         energy: The loss plus the λ1 term, in nats.
     """
 
     size: int
-    positions: Tensor
-    velocity: Tensor
-    trend: Tensor
-    stiffness: Tensor
-    offset: Tensor
+    positions: ByParticle
+    velocity: ByParticle
+    trend: ByRow
+    stiffness: Working
+    offset: ByRow
     metric: Metric | None = None
     steps: int = 0
     expiry: int = 0
@@ -58,58 +63,85 @@ class Course(NamedTuple):
     squares: Tensor
 
 
+class _Thermostat:
+    """Friction and noise, which give the velocities the prior's variance."""
+
+    def __init__(
+        self, friction: Tensor, std: float, like: Tensor, generator: torch.Generator
+    ) -> None:
+        # Noise that sums to zero leaves each particle's law as it is, and steadies their mean.
+        count = len(like)
+        self._is_centred = count > 1
+        lost_by_centring = count / (count - 1) if self._is_centred else 1
+        self._kept = (-friction).exp()
+        self._noise = std * ((1 - self._kept.square()) * lost_by_centring).sqrt()
+        self._draws = torch.empty_like(like)
+        self._generator = generator
+
+    def apply_(self, velocity: Tensor) -> None:
+        draws = self._draws.normal_(generator=self._generator)
+        if self._is_centred:
+            draws.sub_(draws.mean(0))
+        velocity.mul_(self._kept).addcmul_(self._noise, draws)
+
+
 def advance(
-    problem: Problem,
-    ranks: Ranks,
-    motion: Motion,
-    duals: Tensor,
-    steps: Tensor,
-    count: int,
-    lr: float,
-    generator: torch.Generator,
+    epoch: BoundedEpoch, motion: Motion, metric: Metric, duals: Tensor, lengths: Tensor, count: int
 ) -> Course:
-    """Take `count` steps, of these lengths in each direction."""
-    loss, std, metric = problem.loss, problem.prior_std, motion.metric
-    feature_map = problem.feature_map.coarse
-    coarse = feature_map is not problem.feature_map
-    offset = coarse * motion.offset
-    assert metric is not None
-    angles = steps * motion.stiffness.sqrt()
-    friction = (FRICTION * angles).maximum(LEAST_FRICTION * steps).clamp(min=DAMPING * metric.gain)
-    kept, halves, own = (-friction).exp(), steps / 2, len(motion.positions)
-    # Noise that sums to zero leaves each particle's law as it is, and steadies their mean.
-    centring = float(own > 1)
-    noise = std * ((1 - kept.square()) * (own / (own - centring))).sqrt()
-    gain = min(lr, 1) * metric.gain
-    weights = duals.new_full((motion.size,), 1 / motion.size)
+    """Take `count` steps, of these `lengths` in each direction."""
+    problem = epoch.problem
+    loss = problem.loss
+    steering = problem.feature_map.coarse
+    is_coarse = steering is not problem.feature_map
+    offset = motion.offset if is_coarse else torch.zeros_like(motion.offset)
+    equal_weights = duals.new_full((motion.size,), 1 / motion.size)
 
     def predict(features: FeatureSet) -> Tensor:
-        return ranks.pooled(features, motion.size).combine(weights) + offset
+        return sharded.of_all_ranks(epoch.ranks, features, motion.size).combine(equal_weights)
 
-    positions, velocity, trend = motion.positions.clone(), motion.velocity.clone(), motion.trend
-    duals, total, squares = duals.clone(), torch.zeros_like(duals), torch.zeros_like(duals)
-    features, draws = problem.coarse.cloud(motion.positions).features, torch.empty_like(velocity)
-    slopes = loss.derivative(predictions := predict(features))
+    angles = lengths * motion.stiffness.sqrt()
+    friction = (FRICTION * angles).maximum(LEAST_FRICTION * lengths)
+    friction = friction.clamp(min=DUAL_DAMPING * metric.gain)
+    generator = epoch.ranks.own_stream(epoch.generator, use=1)
+    thermostat = _Thermostat(friction, problem.prior_std, motion.velocity, generator)
+    half_lengths = lengths / 2
+    gain = min(epoch.lr, 1) * metric.gain
+
+    positions = motion.positions.clone()
+    velocity = motion.velocity.clone()
+    duals = duals.clone()
+    trend = motion.trend
+    total = torch.zeros_like(duals)
+    squares = torch.zeros_like(duals)
+    features = problem.coarse.cloud(motion.positions).features
+    predictions = predict(features) + offset
+    slopes = loss.derivative(predictions)
     for step in range(count):
         change = metric.solve(slopes + trend - duals)
-        forces = (duals + change).mul_(problem.coupling * std**2).to(positions.dtype)
+        forces = (duals + change).mul_(problem.coupling * problem.prior_std**2).to(positions.dtype)
         duals.add_(change, alpha=gain)
-        _, gradient = feature_map.gradient(positions, forces, features)
-        velocity.addcmul_(steps, gradient.add_(positions), value=-1)
-        positions.addcmul_(halves, velocity)
-        draws.normal_(generator=generator)
-        velocity.mul_(kept).addcmul_(noise, draws.sub_(draws.mean(0), alpha=centring))
-        positions.addcmul_(halves, velocity)
+
+        _, gradient = steering.gradient(positions, forces, features)
+        velocity.addcmul_(lengths, gradient.add_(positions), value=-1)
+        positions.addcmul_(half_lengths, velocity)
+        thermostat.apply_(velocity)
+        positions.addcmul_(half_lengths, velocity)
+
         # The first features are the problem's own, and must not be overwritten.
-        predictions = predict(
-            features := feature_map.features(positions, features if step else None)
-        )
+        features = steering.features(positions, reuse=None if step == 0 else features)
+        predictions = predict(features) + offset
         total += predictions
         squares.addcmul_(predictions, predictions)
-        previous, slopes = slopes, loss.derivative(predictions)
-        trend = slopes - previous
-    if coarse:
+        previous_slopes = slopes
+        slopes = loss.derivative(predictions)
+        trend = slopes - previous_slopes
+    if is_coarse:
         features = problem.feature_map.features(positions, reuse=features)
-        offset = offset + ranks.pooled(features, motion.size).combine(weights) - predictions
-    motion = motion._replace(positions=positions, velocity=velocity, trend=trend, offset=offset)
-    return Course(motion, loss.project(duals), features, total, squares)
+        offset = offset + predict(features) - predictions
+    return Course(
+        motion=motion._replace(positions=positions, velocity=velocity, trend=trend, offset=offset),
+        duals=loss.project(duals),
+        features=features,
+        total=total,
+        squares=squares,
+    )

@@ -10,22 +10,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sizes import Proportional
 from torch_psdca.core.weights import Weights
-from torch_psdca.solvers.base import Epoch
-from torch_psdca.solvers.bounded import monitor
-from torch_psdca.solvers.bounded.cloud import Cloud
+from torch_psdca.solvers.bounded import monitor, sharded
 from torch_psdca.solvers.bounded.duals.base import require_finite_duals
 from torch_psdca.solvers.bounded.potential import Potential
-from torch_psdca.solvers.bounded.transport import dynamics, metric
+from torch_psdca.solvers.bounded.problem import Cloud
+from torch_psdca.solvers.bounded.state import BoundedEpoch, BoundedInfo, BoundedState
+from torch_psdca.solvers.bounded.transport import dynamics
 from torch_psdca.solvers.bounded.transport.dynamics import Motion
-from torch_psdca.solvers.state import Info, State
+from torch_psdca.solvers.bounded.transport.metric import Metric, build_metric, stable_steps
+from torch_psdca.solvers.problem import require_sound
 from torch_psdca.solvers.stopping import Drift
 
-REBUILD = 3  # The growth of the run between builds of the metric. More spends less on them.
-FIRST_RANK, RANK_GROWTH = 64, 4  # With each step. More spends more on a metric that soon dates.
-PROBE_STEP = 0.02  # Measures the stiffness before any step is known. Less is lost in rounding.
-HOT = 1.2  # The mean v², over its right value, that shortens the steps.
-PROBED = 32  # Particles whose own curvature is measured.
+# A metric lasts until the run's steps reach this, by the steps at its build. More builds fewer.
+EXPIRY = Proportional(3, least=12)
+# A metric's rank starts at this, and grows with each step. More spends more on one that soon dates.
+FIRST_RANK = 64
+RANK_GROWTH = 4
+PROBED = 32  # The stiffness is measured on so many particles.
+PROBE_STEP = 0.02  # It is measured over this step before any is known. Less is lost in rounding.
+HOT = 1.2  # The steps are shortened once the mean v² is so many times its right value.
 
 
 class Moved(NamedTuple):
@@ -33,129 +38,160 @@ class Moved(NamedTuple):
 
     Attributes:
         work: Single-particle gradients on all rows.
-        level: Whether the energy has changed by less than its noise.
-        hot: Whether the steps were too long.
-        shift: With `variance`, what the `drift` measures.
+        is_level: Whether the energy has changed by less than its noise.
+        is_hot: Whether the steps were too long.
+        drift: With the epoch's samples. `shift` and `variance` are its `Movement`.
     """
 
     motion: Motion
     duals: Tensor
-    info: Info
+    info: BoundedInfo
     work: float
-    level: bool
-    hot: bool
-    drift: Drift | None
+    is_level: bool
+    is_hot: bool
+    drift: Drift
     shift: float
     variance: float
 
 
-def begin(epoch: Epoch, state: State) -> Motion:
+def begin(epoch: BoundedEpoch, state: BoundedState) -> Motion:
     """With particles drawn from the state's, or from the prior if it has none."""
-    problem, ranks, zeros = epoch.problem, epoch.ranks, torch.zeros_like(state.duals)
-    share, feature_map = ranks.share(epoch.count), problem.feature_map
-    draws = feature_map.inputs.new_empty(2, share.stop - share.start, feature_map.width)
-    positions, velocity = draws.normal_(
-        0, problem.prior_std, generator=ranks.own_stream(epoch.generator)
+    problem = epoch.problem
+    ranks = epoch.ranks
+    draws = problem.like.new_empty(2, ranks.own_count(epoch.moving), problem.feature_map.width)
+    draws.normal_(0, problem.prior_std, generator=ranks.own_stream(epoch.generator))
+    positions, velocity = draws
+    zeros = torch.zeros_like(state.duals)
+    motion = Motion(
+        size=epoch.moving,
+        positions=positions,
+        velocity=velocity,
+        trend=zeros,
+        stiffness=torch.ones_like(velocity[0]),
+        offset=zeros,
     )
-    motion = Motion(epoch.count, positions, velocity, zeros, torch.ones_like(velocity[0]), zeros)
     if not state.active:
         return motion
-    parents = ranks.own(state.weights.select(epoch.count, epoch.generator))
+    parents = ranks.own(state.weights.select(epoch.moving, epoch.generator))
     motion = motion._replace(positions=ranks.gather(state.positions, state.active)[parents])
     return motion._replace(stiffness=_stiffness(epoch, motion, state.duals, PROBE_STEP))
 
 
-def selected(epoch: Epoch, motion: Motion, parents: Tensor) -> Motion:
+def selected(epoch: BoundedEpoch, motion: Motion, parents: Tensor) -> Motion:
+    """With copies of these particles, which may be on any rank."""
     ranks = epoch.ranks
     (parents,) = ranks.broadcast(parents)
-    positions, velocity = (
-        ranks.gather(values, motion.size).index_select(0, ranks.own(parents))
-        for values in (motion.positions, motion.velocity)
+    own = ranks.own(parents)
+    return motion._replace(
+        size=len(parents),
+        positions=ranks.gather(motion.positions, motion.size).index_select(0, own),
+        velocity=ranks.gather(motion.velocity, motion.size).index_select(0, own),
     )
-    return motion._replace(size=len(parents), positions=positions, velocity=velocity)
 
 
-def move(epoch: Epoch, motion: Motion, duals: Tensor, length: int, drift: Drift | None) -> Moved:
-    """Take `length` steps. The gap is that of these `duals`, which were not fitted to them."""
-    problem, ranks = epoch.problem, epoch.ranks
-    if motion.size != epoch.count:
-        motion = selected(
-            epoch,
-            motion,
-            Weights.equal(motion.size, problem.device).select(epoch.count, epoch.generator),
-        )
-    if motion.metric is None or motion.steps >= motion.expiry:
-        motion = _rebuilt(epoch, motion)
-    assert motion.metric is not None
-    steps = motion.metric.steps.minimum(epoch.tuning.pace * metric.ANGLE * motion.stiffness.rsqrt())
-    generator, curvature = ranks.own_stream(epoch.generator, 1), motion.metric.roots.square()
-    course = dynamics.advance(problem, ranks, motion, duals, steps, length, epoch.lr, generator)
-    motion, equal = course.motion, Weights.equal(motion.size, problem.device)
+def move(epoch: BoundedEpoch, motion: Motion, duals: Tensor, count: int, drift: Drift) -> Moved:
+    """Take `count` steps. The gap is that of these `duals`, which were not fitted to them."""
+    problem = epoch.problem
+    ranks = epoch.ranks
+    if motion.size != epoch.moving:
+        parents = Weights.equal(motion.size, problem.device).select(epoch.moving, epoch.generator)
+        motion = selected(epoch, motion, parents)
+    motion, metric = _with_metric(epoch, motion)
+    lengths = metric.steps.minimum(stable_steps(motion.stiffness))
+    course = dynamics.advance(epoch, motion, metric, duals, lengths, count)
+    motion = course.motion
     problem.keep(Cloud(motion.positions, course.features))
-    features = ranks.pooled(course.features, motion.size)
-    squares = torch.stack([motion.positions.square().sum(), motion.velocity.square().sum()])
-    drift = drift and drift.after(course.total, course.squares, length)
+
+    features = sharded.of_all_ranks(ranks, course.features, motion.size)
+    reading = monitor.measure(problem, features, Weights.equal(motion.size, problem.device), duals)
+    own_squares = torch.stack([motion.positions.square().sum(), motion.velocity.square().sum()])
+    drift = drift.after(course.total, course.squares, count)
     measures = [
-        *monitor.measure(problem, features, equal, duals),
-        *ranks.sum(squares.double()) / motion.size,
-        length * steps.min().double(),
-        *(duals.new_zeros(2) if drift is None else drift.measure(curvature)),
+        *reading,
+        *ranks.sum(own_squares.double()) / motion.size,
+        count * lengths.min().double(),
+        *drift.movement(metric.roots.square()),
     ]
     agreed, duals = ranks.broadcast(torch.stack(measures), course.duals)
-    gap, noise, floor, loss, norms, heat, time, shift, variance = agreed.tolist()
-    require_finite_duals(gap + norms)
+    gap, independent_floor, floor, loss, norm, speed, time, shift, variance = agreed.tolist()
+    require_finite_duals(gap + norm)
+    require_sound(gap)
 
-    energy = (loss + problem.lambda1 * norms) / problem.lambda2
-    fall, margin = motion.energy - energy, math.sqrt(len(steps) / motion.size)
-    heat /= len(steps) * problem.prior_std**2
-    # Heat is sound where it comes from a fall in energy. The second term is its own noise.
-    hot = heat > HOT + 4 * (motion.size * len(steps)) ** -0.5 and fall < margin
+    width = len(lengths)
+    energy = (loss + problem.lambda1 * norm) / problem.lambda2
+    fall = motion.energy - energy
+    energy_noise = math.sqrt(width / motion.size)
+    heat = speed / (width * problem.prior_std**2)
+    heat_noise = (motion.size * width) ** -0.5
+    # Heat is sound where it comes from a fall in energy.
+    is_hot = heat > HOT + 4 * heat_noise and fall < energy_noise
     motion = motion._replace(
-        stiffness=_stiffness(epoch, motion, duals, steps),
-        metric=None if hot else motion.metric,
-        steps=motion.steps + length,
-        pace=motion.pace * epoch.tuning.slowing if hot else motion.pace,
+        stiffness=_stiffness(epoch, motion, duals, lengths),
+        steps=motion.steps + count,
         energy=energy,
     )
-    info = Info(monitor.sound(gap), floor, noise, renewal=time, resolution=floor)
-    work = (length + 0.5) * motion.size + 2 * min(motion.size, PROBED)
-    return Moved(motion, duals, info, work, abs(fall) < margin, hot, drift, shift, variance)
+    if is_hot:
+        motion = motion._replace(metric=None, pace=motion.pace * epoch.tuning.slowing)
+    return Moved(
+        motion=motion,
+        duals=duals,
+        info=BoundedInfo(
+            gap=gap,
+            floor=floor,
+            fitted_floor=floor,
+            independent_floor=independent_floor,
+            renewal=time,
+        ),
+        # The steps, the features at their start, and two gradients for the stiffness.
+        work=(count + 0.5) * motion.size + 2 * min(motion.size, PROBED),
+        is_level=abs(fall) < energy_noise,
+        is_hot=is_hot,
+        drift=drift,
+        shift=shift,
+        variance=variance,
+    )
 
 
-def _rebuilt(epoch: Epoch, motion: Motion) -> Motion:
-    problem, ranks, like = epoch.problem, epoch.ranks, motion.positions
-    positions, equal = ranks.gather(like, motion.size), Weights.equal(motion.size, like.device)
-    predictions = ranks.pooled(problem.cloud(like).features, motion.size).combine(equal.values)
-    pace = motion.pace if motion.metric is None else min(motion.pace / epoch.tuning.slowing**0.5, 1)
-    rank = min(FIRST_RANK + RANK_GROWTH * motion.steps, epoch.tuning.most_rank)
-    generator = ranks.own_stream(epoch.generator, 2)
-    built = ranks.on_first(
-        lambda: metric.build_metric(
+def _with_metric(epoch: BoundedEpoch, motion: Motion) -> tuple[Motion, Metric]:
+    """The motion and its metric, which is built anew if it is missing or has expired."""
+    if motion.metric is not None and motion.steps < motion.expiry:
+        return motion, motion.metric
+    problem = epoch.problem
+    ranks = epoch.ranks
+    pace = motion.pace
+    if motion.metric is not None:  # It lasted without heat, so half of a slowing is taken back.
+        pace = min(pace / epoch.tuning.slowing**0.5, 1)
+    positions = ranks.gather(motion.positions, motion.size)
+    features = sharded.of_all_ranks(ranks, problem.cloud(motion.positions).features, motion.size)
+    predictions = features.combine(Weights.equal(motion.size, problem.device).values)
+
+    def build() -> Metric:
+        return build_metric(
             problem,
             positions,
             predictions,
             stiffness=motion.stiffness,
-            pace=epoch.tuning.pace * pace,
-            most_rank=rank,
-            generator=generator,
-        ),
-        problem.device,
-    )
-    return motion._replace(metric=built, expiry=REBUILD * max(motion.steps, 4), pace=pace)
+            pace=pace,
+            most_rank=min(FIRST_RANK + RANK_GROWTH * motion.steps, epoch.tuning.most_rank),
+            generator=ranks.own_stream(epoch.generator, use=2),
+        )
+
+    metric = ranks.on_first(build, problem.device)
+    return motion._replace(metric=metric, expiry=EXPIRY.count(motion.steps), pace=pace), metric
 
 
-def _stiffness(epoch: Epoch, motion: Motion, duals: Tensor, steps: Tensor | float) -> Tensor:
+def _stiffness(
+    epoch: BoundedEpoch, motion: Motion, duals: Tensor, lengths: Tensor | float
+) -> Tensor:
+    """From how ∇Φ changes over a few particles' next step, in the prior's units."""
     potential = Potential(epoch.problem, duals)
-    probed = _own_stiffness(potential, motion.positions, steps * motion.velocity)
-    change, travel = epoch.ranks.sum(probed)
-    stiffness: Tensor = 1 + (change / travel).sqrt().nan_to_num(0, 0)
-    return stiffness
-
-
-def _own_stiffness(potential: Potential, positions: Tensor, velocity: Tensor) -> Tensor:
-    """Σ (Δ∇Φ)² and Σ (Δθ)² over a few particles' next step, `[2, p]`, in the prior's units."""
-    stride = math.ceil(len(positions) / PROBED)
-    here, shift = positions[::stride], velocity[::stride]
-    before, after = potential.data_gradient(torch.cat([here, here + shift]))[1].chunk(2)
+    stride = math.ceil(len(motion.positions) / PROBED)
+    here = motion.positions[::stride]
+    shift = lengths * motion.velocity[::stride]
+    _, gradients = potential.data_gradient(torch.cat([here, here + shift]))
+    before, after = gradients.chunk(2)
     change = potential.prior_std**2 * (after - before)
-    return torch.stack([change.square().sum(0), shift.square().sum(0)])
+    own_squares = torch.stack([change.square().sum(0), shift.square().sum(0)])
+    square_change, square_shift = epoch.ranks.sum(own_squares)
+    stiffness: Tensor = 1 + (square_change / square_shift).sqrt().nan_to_num(0, 0)
+    return stiffness

@@ -1,158 +1,196 @@
 """The phases of transport. A few particles travel to the optimum, where snapshots are pooled."""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
+from abc import ABC
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sizes import Proportional
 from torch_psdca.core.weights import Weights
-from torch_psdca.solvers.base import Epoch
 from torch_psdca.solvers.bounded import monitor
 from torch_psdca.solvers.bounded.duals.calibration import calibrated
 from torch_psdca.solvers.bounded.potential import Potential
-from torch_psdca.solvers.bounded.transitions import POOL, TRAVEL, Event
+from torch_psdca.solvers.bounded.problem import BoundedProblem
+from torch_psdca.solvers.bounded.state import BoundedEpoch, BoundedState, Running
+from torch_psdca.solvers.bounded.transitions import Event
 from torch_psdca.solvers.bounded.transport.dynamics import Motion
 from torch_psdca.solvers.bounded.transport.motion import begin, move, selected
-from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.state import State
 from torch_psdca.solvers.stopping import Drift
 
-FEWEST_STEPS, TRAVEL_STEPS, MOST_STEPS = 4, 8, 100  # In an epoch: at first, on the way, at most.
-SETTLING_STEPS = 12  # Before masses shift. Fewer weigh particles that are still on their way.
-JOLT = 25.0  # To the loss in nats, from a shift of masses. More shifts them sooner, and overshoots.
-SHAKE = 0.1  # Of the floor: what the duals' noise adds to the range of U. Less shifts on noise.
-MOST_TRAVEL = 200  # Steps. More see a slow start through, and waste more on one that cannot settle.
-SPACING = 0.2  # Of snapshots, over the run so far. More makes them more independent, and staler.
-LEAST_TIME = 5.0  # Of a window, in periods of the prior over 2π. Less trusts a shorter calm.
-WARM_STEPS = 48  # A warm start is treated as a run this old, which sets its first metric's rank.
 
-
-class Travelling(NamedTuple):
-    """`level_epochs` have left the energy level but for noise."""
-
+@dataclass(frozen=True, kw_only=True)
+class Transporting(Running, ABC):
     motion: Motion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Travelling(Transporting):
+    """The model is the moving particles. It has arrived when their energy has levelled off.
+
+    `level_epochs` have left the energy level but for noise.
+    """
+
     level_epochs: int = 0
 
+    name = "travel"
+    epoch_steps = Proportional(1 / 2, least=4, most=8)  # By the steps so far.
+    most_steps = 200  # More see a slow start through, and waste more on one that cannot settle.
+    settling_steps = 12  # Before masses shift. Fewer weigh particles that are still on their way.
+    # A shift of masses may jolt the loss by so many nats. More shifts them sooner, and overshoots.
+    jolt = 25.0
+    # The duals' noise adds this share of the floor to the range of U. Less shifts masses on noise.
+    shake = 0.1
 
-class Pooling(NamedTuple):
-    motion: Motion
-    drift: Drift
-
-
-class Travel:
-    """The model is the moving particles. It has arrived when their energy has levelled off."""
-
-    def init(self, epoch: Epoch, state: State, event: Event) -> State:
-        if state.phase in (TRAVEL, POOL) and event is not Event.RESCUE:
-            motion = state.own.motion._replace(steps=0, energy=math.inf, metric=None)
+    @classmethod
+    def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
+        if isinstance(state.phase_state, Transporting) and event is not Event.RESCUE:
+            motion = state.phase_state.motion._replace(steps=0, energy=math.inf, metric=None)
         else:
             motion = begin(epoch, state)
-        equal = Weights.equal(motion.size, epoch.problem.device)
-        return replace(state, positions=motion.positions, weights=equal, own=Travelling(motion))
-
-    def step(self, epoch: Epoch, state: State) -> State:
-        problem, (motion, level_epochs), duals = epoch.problem, state.own, state.duals
-        if motion.steps >= SETTLING_STEPS and epoch.lr and epoch.tuning.mass_shift:
-            motion = _shifted(epoch, motion, state)
-        if not state.epoch:  # The first gap is that at the prior.
-            first = monitor.measure(problem, epoch.features(state), state.weights, duals)[0]
-        length = min(max(motion.steps // 2, FEWEST_STEPS), TRAVEL_STEPS)
-        moved = move(epoch, motion, duals, length, None)
-        own = Travelling(moved.motion, level_epochs + moved.level)
-        arrived = own.level_epochs >= epoch.tuning.level_epochs or own.motion.steps >= MOST_TRAVEL
-        info = moved.info if state.epoch else moved.info._replace(gap=float(first))
         return replace(
             state,
-            positions=own.motion.positions,
-            weights=Weights.equal(epoch.count, problem.device),
-            duals=moved.duals,
-            own=own,
-            work=state.work + moved.work / epoch.ranks.total,
-            info=info._replace(judged=arrived, steady=arrived),
+            positions=motion.positions,
+            weights=Weights.equal(motion.size, epoch.problem.device),
+            phase_state=Travelling(motion=motion),
         )
 
-    def finish(self, epoch: Epoch, state: State) -> State:
-        return state
+    def step(self, epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
+        problem = epoch.problem
+        motion = self.motion
+        if motion.steps >= self.settling_steps and epoch.lr and epoch.tuning.mass_shift:
+            motion = self._with_masses_shifted(epoch, state)
+        at_prior = None
+        if state.epoch == 0:
+            at_prior = monitor.measure(problem, epoch.features(state), state.weights, state.duals)
+        steps = self.epoch_steps.count(motion.steps)
+        moved = move(epoch, motion, state.duals, steps, Drift.start(state.duals))
+        level_epochs = self.level_epochs + 1 if moved.is_level else self.level_epochs
+        has_arrived = (
+            level_epochs >= epoch.tuning.level_epochs or moved.motion.steps >= self.most_steps
+        )
+        info = replace(moved.info, ends_stretch=has_arrived, is_steady=has_arrived)
+        if (
+            at_prior is not None
+        ):  # A run's first gap is that at the prior, whichever phase it is in.
+            info = replace(info, gap=float(at_prior.gap))
+        return replace(
+            state,
+            positions=moved.motion.positions,
+            weights=Weights.equal(epoch.moving, problem.device),
+            duals=moved.duals,
+            phase_state=Travelling(motion=moved.motion, level_epochs=level_epochs),
+            work=state.work + moved.work / epoch.ranks.total,
+            info=info,
+        )
 
-    def duals(self, problem: Problem, state: State) -> Tensor:
-        return state.duals
+    def _with_masses_shifted(self, epoch: BoundedEpoch, state: BoundedState) -> Motion:
+        """Particles hardly cross between modes, so those of highest U copy those of lowest."""
+        problem = epoch.problem
+        size = self.motion.size
+        noise_in_nats = state.info.independent_floor / problem.lambda2
+        own = Potential(problem, state.duals).energy(problem.cloud(self.motion.positions))
+        energy, order = epoch.ranks.gather(own, size).sort()
+        count = min(math.ceil(math.sqrt(self.jolt * size / max(noise_in_nats, 1))), size // 4)
+        lowest = order[:count]
+        highest = order.flip(0)[:count]
+        # Only differences beyond the range of U within one mode count.
+        within_mode = 2 * math.sqrt(problem.feature_map.width * math.log(size)) + math.log(size)
+        differences = energy.flip(0)[:count] - energy[:count]
+        is_replaced = differences > within_mode + self.shake * noise_in_nats
+        parents = torch.arange(size, device=order.device)
+        parents.index_copy_(0, highest, lowest.where(is_replaced, highest))
+        return selected(epoch, self.motion, parents)
 
 
-class Pool:
+@dataclass(frozen=True, kw_only=True)
+class Pooling(Transporting):
     """The model is the last few snapshots of the moving particles."""
 
-    def init(self, epoch: Epoch, state: State, event: Event) -> State:
+    drift: Drift
+
+    name = "pool"
+    # The steps between snapshots, by the steps so far. More make them more independent, and staler.
+    epoch_steps = Proportional(0.2, least=8, most=100)
+    # A window lasts so many of the prior's periods over 2π. Less trusts a shorter calm.
+    least_time = 5.0
+    # A warm start counts as a run of so many steps, which sets the rank of its first metric.
+    warm_steps = 48
+
+    @classmethod
+    def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
         previous = None
         if event is Event.WARM:
             # If the first window stays within the noise of these predictions, it has not drifted.
-            previous = epoch.features(state).combine(state.weights.values)
+            previous = epoch.predictions(state)
             # A stiff problem turns the noise in ℓ′(f) into a violent kick, so g builds up anew.
             state = replace(state, duals=torch.zeros_like(state.duals))
-        if state.phase in (TRAVEL, POOL):
-            motion = state.own.motion
+        if isinstance(state.phase_state, Transporting):
+            motion = state.phase_state.motion
         else:
-            motion, state = begin(epoch, state), _evenly_weighted(epoch, state)
-        if event is Event.JUDGED:  # Shifts of masses heat the particles too, and have now ended.
+            motion = begin(epoch, state)
+            state = _evenly_weighted(epoch, state)
+        if event is Event.STRETCH_ENDED:
+            # Shifts of masses heat the particles too, and have now ended.
             motion = motion._replace(metric=None, pace=math.sqrt(motion.pace))
-        else:  # Near the optimum already, with short epochs.
-            expiry = WARM_STEPS + min(motion.expiry - motion.steps, WARM_STEPS)
-            motion = motion._replace(steps=WARM_STEPS, expiry=expiry, energy=math.inf)
-        return replace(state, own=Pooling(motion, Drift.start(state.duals, motion.steps, previous)))
+        else:  # It is near the optimum already, and has short epochs.
+            expiry = cls.warm_steps + min(motion.expiry - motion.steps, cls.warm_steps)
+            motion = motion._replace(steps=cls.warm_steps, expiry=expiry, energy=math.inf)
+        drift = Drift.start(state.duals, age=motion.steps, previous=previous)
+        return replace(state, phase_state=Pooling(motion=motion, drift=drift))
 
-    def step(self, epoch: Epoch, state: State) -> State:
-        motion, drift = state.own
-        if motion.size != epoch.count:  # What other particles showed no longer holds.
-            drift = Drift.start(state.duals, drift.age)
-        length = min(max(int(SPACING * motion.steps), TRAVEL_STEPS), MOST_STEPS)
-        moved = move(epoch, motion, state.duals, length, drift)
-        assert moved.drift is not None
-        # A smaller lr lets the duals follow more slowly, so a calm must last longer.
-        renewal = moved.info.renewal * min(epoch.lr, 1) / LEAST_TIME
-        noise = epoch.tuning.drift * moved.variance * epoch.count / epoch.room
-        if drift.age - drift.samples == WARM_STEPS:  # Adopted predictions have noise of their own.
+    def step(self, epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
+        drift = self.drift
+        if self.motion.size != epoch.moving:  # What other particles showed no longer holds.
+            drift = Drift.start(state.duals, age=drift.age)
+        steps = self.epoch_steps.count(self.motion.steps)
+        moved = move(epoch, self.motion, state.duals, steps, drift)
+        noise = epoch.tuning.drift * moved.variance * epoch.moving / epoch.room
+        is_first_warm_window = drift.age - drift.samples == self.warm_steps
+        if is_first_warm_window:  # Adopted predictions have noise of their own.
             noise *= 2
-        drift = moved.drift.judged(moved.shift, noise, renewal, moved.hot)
-        positions, active = epoch.pooled(moved.motion.positions, state)
+        drift = moved.drift.judged(
+            shift=moved.shift,
+            noise=noise,
+            # A smaller lr lets the duals follow more slowly, so a calm must last longer.
+            renewal=moved.info.renewal * min(epoch.lr, 1) / self.least_time,
+            excess=1 if moved.is_hot else 0,
+        )
+        positions, weights = epoch.pooled(moved.motion.positions, state)
         return replace(
             state,
             positions=positions,
-            weights=Weights.equal(active, epoch.problem.device),
+            weights=weights,
             duals=moved.duals,
-            own=Pooling(moved.motion, drift),
+            phase_state=Pooling(motion=moved.motion, drift=drift),
             work=state.work + moved.work / epoch.ranks.total,
-            info=moved.info._replace(judged=not drift.samples, level=drift.level, steady=True),
+            info=replace(
+                moved.info,
+                ends_stretch=drift.samples == 0,
+                is_steady=True,
+                has_plateaued=drift.has_plateaued,
+            ),
         )
 
-    def finish(self, epoch: Epoch, state: State) -> State:
-        if state.own.drift.previous is None or not epoch.tuning.calibration:
+    def finish(self, epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
+        if self.drift.previous is None or not epoch.tuning.calibration:
             return state
-        problem, equal = epoch.problem, Weights.equal(state.active, epoch.problem.device)
-        weights, _ = calibrated(problem, epoch.features(state), equal, self.duals(problem, state))
-        return replace(state, weights=Weights(*epoch.ranks.broadcast(weights.log)))
+        problem = epoch.problem
+        equal = Weights.equal(state.active, problem.device)
+        duals = self.best_duals(problem, state)
+        weights, _ = calibrated(problem, epoch.features(state), equal, duals)
+        (log_weights,) = epoch.ranks.broadcast(weights.log)
+        return replace(state, weights=Weights(log_weights))
 
-    def duals(self, problem: Problem, state: State) -> Tensor:
-        """The duals shake with the particles, so these are their mean over the last window."""
-        mean = state.own.drift.previous
-        return state.duals if mean is None else problem.loss.derivative(mean)
-
-
-def _shifted(epoch: Epoch, motion: Motion, state: State) -> Motion:
-    """Particles hardly cross between modes, so those of highest U become copies of the lowest."""
-    problem, size, noise = epoch.problem, motion.size, state.info.noise / epoch.problem.lambda2
-    own = Potential(problem, state.duals).energy(problem.cloud(motion.positions))
-    energy, order = epoch.ranks.gather(own, size).sort()
-    count = min(math.ceil(math.sqrt(JOLT * size / max(noise, 1))), size // 4)
-    # Only differences beyond the range of U within one mode count.
-    within = 2 * math.sqrt(problem.feature_map.width * math.log(size)) + math.log(size)
-    apart = energy.flip(0)[:count] - energy[:count] > within + SHAKE * noise
-    best, worst = order[:count], order.flip(0)[:count]
-    parents = torch.arange(size, device=order.device).index_copy(0, worst, best.where(apart, worst))
-    return selected(epoch, motion, parents)
+    def best_duals(self, problem: BoundedProblem, state: BoundedState) -> Tensor:
+        """The duals shake with the particles, so these come from the last window's mean."""
+        if self.drift.previous is None:
+            return state.duals
+        return problem.loss.derivative(self.drift.previous)
 
 
-def _evenly_weighted(epoch: Epoch, state: State) -> State:
+def _evenly_weighted(epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
     """Shuffled too, since the last particles leave the pool first."""
     parents = state.weights.select(state.active, epoch.generator)
     order = torch.randperm(len(parents), generator=epoch.generator, device=parents.device)

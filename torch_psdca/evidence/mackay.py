@@ -1,0 +1,131 @@
+"""The ridge, by MacKay's update of the marginal likelihood.
+
+Near its prior any network is ridge regression on the features of particles drawn from that prior.
+The ridge is the noise's variance over the weights', each counted in effective dimensions.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.evidence.measuring import best_constant
+from torch_psdca.evidence.relevance import LEAST_RIDGE
+from torch_psdca.losses import RowLoss
+from torch_psdca.network.neurons import Kind
+from torch_psdca.solvers.automatic import TRIAL_PARTICLES, EvidenceFit, TrialRows
+from torch_psdca.solvers.solved.hidden import Hidden
+from torch_psdca.solvers.solved.problem import SolvedProblem
+from torch_psdca.solvers.solved.ridge import FIRST_ITERATIONS, Ridge
+
+ROUNDS = 8  # Of the update, at most.
+SETTLED = 0.15  # They end once the ridge's logarithm changes by less than this.
+# Outputs' weights are powers of this. The evidence is no finer, and alike ones share a factor.
+WEIGHT_STEP = 4.0
+# A ridge may shrink the best constant logit by this much, at most. Less needs smaller inputs.
+SHRINKAGE = 0.02
+
+
+class _Regression(NamedTuple):
+    """A ridge regression's sums, for each output or for all together.
+
+    Attributes:
+        dimensions: The effective ones.
+        weight_squares: Of the output weights.
+        noise: Its variance.
+    """
+
+    predictions: Tensor
+    mean_curvature: float
+    dimensions: Tensor
+    weight_squares: Tensor
+    noise: Tensor
+
+
+def mackay(
+    neuron: Kind, rows: TrialRows, loss: RowLoss, outputs: int, most_dimensions: float
+) -> EvidenceFit:
+    """For a `neuron` with output weights. The ridge grows until the fit has `most_dimensions`."""
+    hidden = Hidden.held(neuron, rows.inputs, rows.basis, outputs)
+    draws = torch.randn((TRIAL_PARTICLES, hidden.width), generator=fixed_stream(), device="cpu")
+    particles = draws.to(rows.inputs)
+    constant = best_constant(loss, outputs)
+    predictions = constant.expand(len(loss), -1)
+    unit = float(loss.curvature(predictions).mean()) or loss.mean_factor
+    largest_ridge = len(loss) * unit
+
+    ridge = unit / 10
+    amplitude = 1.0
+    weights = loss.targets.new_ones(outputs)
+    change = 0.0
+    speed = 1
+    for _ in range(ROUNDS):
+        weighted = loss.times(weights) if (weights != 1).any() else loss
+        problem = SolvedProblem.at_ridge(hidden, weighted, ridge, amplitude)
+        fit = _regress(Ridge(problem, particles), ridge, predictions, label_noise=loss.mean_factor)
+        predictions = fit.predictions
+
+        ridges = fit.noise * fit.dimensions / fit.weight_squares / weights[: len(fit.noise)]
+        least_ridge = LEAST_RIDGE * len(loss) * min(unit, fit.mean_curvature or unit)
+        ridges = ridges.nan_to_num(math.inf).clamp(least_ridge, largest_ridge)
+        steps_above_least = ((ridges / ridges.min()).log() / math.log(WEIGHT_STEP)).floor()
+        own_weights = WEIGHT_STEP**-steps_above_least
+        weights = own_weights.expand(outputs)
+        variances = (fit.weight_squares / fit.dimensions).nan_to_num(0, 0)
+        amplitude = math.sqrt(float(variances.max())) or 1e-6
+
+        likeliest = float((ridges * own_weights).log().mean().exp())
+        excess = float(fit.dimensions.mean()) * outputs / most_dimensions
+        last_change = change
+        change = math.log(max(likeliest, ridge * excess**2) / ridge)
+        if abs(change) < SETTLED:
+            break
+        # With little signal the update creeps upwards, so its steps double, up to a factor of e³.
+        speed = 2 * speed if 0 < last_change < 2 * change else 1
+        ridge = min(ridge * math.exp(min(speed * change, 3)), largest_ridge)
+
+    offset = float(constant.abs().max())
+    has_offset = loss.base.on_labels and offset > 0
+    return EvidenceFit(
+        ridge=ridge,
+        amplitude=amplitude,
+        output_weights=weights.cpu(),
+        largest_prediction=float(predictions.abs().max()),
+        crowding=float(fit.dimensions.max()) / TRIAL_PARTICLES,
+        most_ridge=SHRINKAGE * len(loss) * unit / offset if has_offset else math.inf,
+    )
+
+
+def _regress(system: Ridge, ridge: float, guess: Tensor, label_noise: float) -> _Regression:
+    loss = system.problem.loss
+    solution = system.solve(FIRST_ITERATIONS, guess)
+    curvature = loss.curvature(solution.predictions)
+    totals = curvature.sum(0)
+
+    gram = system.gram(curvature.mean(1))
+    feature_sums = gram[-1, :-1]
+    centred = gram[:-1, :-1] - feature_sums.outer(feature_sums) / (gram[-1, -1] + 1e-300)
+    eigenvalues = torch.linalg.eigvalsh(centred).clamp(min=0)[:, None] / TRIAL_PARTICLES
+    eigenvalues = eigenvalues * (totals / totals.mean()).nan_to_num(1)
+    dimensions = (eigenvalues / (eigenvalues + ridge)).sum(0)
+    if loss.base.coupled:  # A softmax ignores what its outputs have in common.
+        dimensions = dimensions * (1 - 1 / len(totals))
+
+    weight_squares = TRIAL_PARTICLES * solution.z[:-1].square().sum(0)
+    sums = torch.stack([dimensions, weight_squares, solution.duals.square().sum(0), totals])
+    if not loss.base.on_residuals:  # Only outputs with real targets can be weighed apart.
+        sums = sums.mean(1, keepdim=True)
+    dimensions, weight_squares, slope_squares, totals = sums
+    if loss.base.on_labels:  # They have no noise but their own.
+        noise = torch.full_like(totals, label_noise)
+    else:  # The sandwich estimate.
+        noise = slope_squares / totals * len(loss) / (len(loss) - dimensions - 1).clamp(min=1)
+    return _Regression(
+        predictions=solution.predictions,
+        mean_curvature=float(curvature.mean()),
+        dimensions=dimensions,
+        weight_squares=weight_squares,
+        noise=noise,
+    )
