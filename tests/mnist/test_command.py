@@ -10,7 +10,7 @@ import torch
 from tests.support import events, write_digits
 from torch_psdca import MeanFieldNet
 from torch_psdca.diagnostics import kernel_alignment
-from torch_psdca.mnist import command, digits, launch
+from torch_psdca.mnist import arguments, digits, launch
 from torch_psdca.mnist.command import main
 
 SMALL = ["--train-size", "60", "--particles", "100", "--device", "cpu"]
@@ -154,8 +154,7 @@ def test_two_ranks_on_one_gpu_take_the_cpu_or_are_refused(monkeypatch):
     for name, value in {"LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "a"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    command._check(args := command._parser().parse_args([]))
-    assert args.device == "cpu"
+    assert arguments.parse([]).device == "cpu"
     with pytest.raises(ValueError, match="2 processes need a GPU each"), launch.joined("cuda"):
         pass
 
