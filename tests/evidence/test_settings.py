@@ -151,6 +151,13 @@ def test_a_warm_start_on_changed_data_is_as_good_as_a_cold_one(neuron, change):
         assert rms(model(x)[:, 0] - y) < rms(cold(x)[:, 0] - y) + 0.02 * y.std()
 
 
+def test_rows_without_noise_take_the_ridge_under_the_rounding_of_float32():
+    x = gaussian(2800, 20).sign()
+    y = x[:, :3].prod(1)
+    model, _ = fitted((x[:800], y[:800]), loss="logistic")
+    assert (model(x[800:])[:, 0].sign() == y[800:]).all()
+
+
 @pytest.mark.parametrize("rows", [6, 40])
 def test_the_slopes_of_the_evidence_are_autograds(rows):
     features, responses = gaussian(rows, 15).double(), gaussian(rows, 2, seed=1).double()

@@ -150,7 +150,12 @@ def surprise_slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple
     gram = (features.T @ features if is_tall else features @ features.T).double()
     rounding = 4 * math.sqrt(count) * torch.finfo(features.dtype).eps
     gram.diagonal().add_(ridge + rounding * gram.diagonal())
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    factor, is_indefinite = torch.linalg.cholesky_ex(gram)
+    if is_indefinite and features.dtype != torch.float64:
+        # On rows with no noise the ridge can fall below the rounding of a float32 Gram matrix.
+        by_features, by_ridge = surprise_slopes(features.double(), responses, ridge)
+        return by_features.to(features), by_ridge
+    inverse = torch.cholesky_inverse(factor)
     # `solved` is A⁻¹·Φ, `duals` is A⁻¹·y, and `weights` are the regression's, Φᵀ·A⁻¹·y.
     if is_tall:
         solved = features @ inverse.to(features)
