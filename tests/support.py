@@ -1,5 +1,6 @@
 """Builders and comparisons that the tests share."""
 
+import multiprocessing
 import re
 import struct
 import warnings
@@ -45,6 +46,19 @@ class Cosine:
 
 def tuned(**changes):
     return with_tuning(**changes)
+
+
+def fork_server():
+    """It imports torch once, so each process that it starts is ready at once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "tests.support"])
+    return context
+
+
+def on_two_ranks(function, *arguments):
+    """Call `function(rank, *arguments)` in two new processes."""
+    method = fork_server().get_start_method()
+    torch.multiprocessing.start_processes(function, arguments, nprocs=2, start_method=method)
 
 
 def phase(optimizer):

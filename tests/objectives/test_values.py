@@ -1,16 +1,15 @@
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks.small_problems import SMALL
-from tests.support import SIDES, WAVE, seeded
+from tests.support import GATED_WAVE, SIDES, WAVE, seeded
 from torch_psdca import MeanFieldNet
 from torch_psdca.objectives import dual, primal
 from torch_psdca.objectives.entropy import entropy
 
-PROBLEMS = [WAVE, SMALL["cold wave"], SIDES, replace(WAVE, neuron="gated")]
+PROBLEMS = [WAVE, SMALL["cold wave"], SIDES, GATED_WAVE]
 
 
 def settings(small):

@@ -24,6 +24,7 @@ from tests.support import (
     build,
     events,
     fit_briefly,
+    on_two_ranks,
     phase,
     sample,
     snapshot,
@@ -190,7 +191,7 @@ def rank_main(rank, folder):
 
 
 def test_two_ranks_and_then_one_process_from_their_last_checkpoint(tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
+    on_two_ranks(rank_main, tmp_path)
     model = WAVE.model()
     result = WAVE.optimizer(model).fit(checkpoint=tmp_path / "run.pt", progress=False)
     assert result.converged

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from benchmarks.exact_relu import EXACT
 from tests.data import test_frames
 from tests.sharding.test_ranks import everyones
-from tests.support import assert_same_bits, code_blocks, rms, sine, snapshot, stepped
+from tests.support import assert_same_bits, code_blocks, on_two_ranks, rms, sine, snapshot, stepped
 from torch_psdca import PSDCA, MeanFieldNet
 
 WAVE = EXACT["wave"]
@@ -122,7 +122,7 @@ def rank_main(rank, folder):
 
 
 def test_two_ranks_and_then_one_process_from_their_last_checkpoint(tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)
+    on_two_ranks(rank_main, tmp_path)
     model, optimizer = WAVE.start(200)
     result = optimizer.fit(checkpoint=tmp_path / "run.pt", progress=False)
     assert result.converged

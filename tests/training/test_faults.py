@@ -1,7 +1,6 @@
 """An interrupt, a NaN, a full disk or a kill leaves the last good state."""
 
 import errno
-import multiprocessing
 import random
 import resource
 import sys
@@ -18,6 +17,7 @@ from tests.support import (
     build,
     events,
     fit_briefly,
+    fork_server,
     snapshot,
     stepped,
 )
@@ -155,9 +155,7 @@ def train(folder, started):
 
 
 def test_a_process_killed_twenty_times_ends_with_the_same_bits_and_one_curve(tmp_path):
-    # A fork server imports torch once, so each new process starts at once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", __name__])
+    context = fork_server()
     moments = random.Random(0)
 
     def start(folder):

@@ -7,7 +7,7 @@ import torch
 from torch import distributed as dist
 
 from tests.fixtures.cases import FORMAT_4, TWO_RANKS, frame
-from tests.support import assert_same_bits, fit_briefly, rms
+from tests.support import assert_same_bits, fit_briefly, on_two_ranks, rms
 from tests.training.test_released_files import EXPECTED, FOLDER, assert_within_noise, unpickled
 from torch_psdca import MeanFieldNet
 
@@ -97,7 +97,7 @@ def resume_on_two_ranks(rank, meeting):
 
 
 def test_rows_that_two_ranks_shared_resume_on_two_and_on_one(tmp_path):
-    torch.multiprocessing.spawn(resume_on_two_ranks, (tmp_path,), nprocs=2)
+    on_two_ranks(resume_on_two_ranks, tmp_path)
     saved = torch.load(FOLDER / RELEASE / "two_ranks.pt")
     model, optimizer = TWO_RANKS.build(saved["x"], saved["y"])
     optimizer.load_state_dict(saved["optimizer"])
