@@ -109,10 +109,12 @@ def test_the_validation_example_scores_its_rows():
     assert run(*blocks("docs/how-to/validation.md"))["last"].validation_accuracy > 0.8
 
 
-def test_the_parity_example_finds_its_bits():
-    names = run(*blocks("docs/how-to/parity.md"))
+@pytest.mark.parametrize("given", ["", ", lambda1=2e-3, lambda2=4e-3"], ids=["automatic", "given"])
+def test_the_parity_example_finds_its_bits(given):
+    (code,) = blocks("docs/how-to/parity.md")
+    names = run(code.replace('loss="logistic"', 'loss="logistic"' + given))
     assert names["accuracy"] > 0.995
-    assert set(names["sizes"].topk(3).indices.tolist()) == {0, 1, 2}
+    assert set(names["relevance"].topk(3).indices.tolist()) == {0, 1, 2}
 
 
 def test_the_band_follows_the_noise_and_widens_between_and_beyond_its_rows():

@@ -16,7 +16,7 @@ ROWS, SEEDS = 800, 5
 
 def mean_field(x: torch.Tensor, y: torch.Tensor):
     model = MeanFieldNet(20, scale="auto")
-    PSDCA(model, (x, y), loss="logistic", lambda1=2e-3, lambda2=4e-3, seed=0).fit(progress=False)
+    PSDCA(model, (x, y), loss="logistic", seed=0).fit(progress=False)
     return lambda rows: model(rows)[:, 0].sign()
 
 
