@@ -1,5 +1,7 @@
 """Rows in chunks against the plain forms."""
 
+import math
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,9 +14,11 @@ from tests.support import (
     assert_same_bits,
     build,
     fit_briefly,
+    phase,
     sample,
     seeded,
     stepped,
+    tuned,
 )
 from torch_psdca import MeanFieldNet
 from torch_psdca.core.weights import Weights
@@ -68,12 +72,21 @@ def test_a_fit_in_chunks_reaches_the_optimum(method):
     assert WAVE.error(net) < 0.01
 
 
-@pytest.mark.parametrize("sampler", [None, SVRGLD(1e-3, 2, 10)], ids=["tuned", "svrg"])
-def test_no_array_of_rows_by_particles_exists(sampler):
-    _, optimizer = build(sample(1000), sampler=sampler, memory_limit=5e6)
+@pytest.mark.parametrize(
+    ("options", "travels"),
+    [
+        ({"kind": tuned(unseen_share=math.inf)}, True),
+        ({}, False),
+        ({"sampler": SVRGLD(1e-3, 2, 10)}, False),
+    ],
+    ids=["travelling", "tuned", "svrg"],
+)
+def test_no_array_of_rows_by_particles_exists(options, travels):
+    _, optimizer = build(sample(1000), memory_limit=5e6, **options)
     with Largest() as largest:
         stepped(_, optimizer, 2)
         optimizer.state_dict()
+    assert (phase(optimizer) != "reweight") == travels
     assert largest.numbers <= 1000 * 200 / 3
 
 
