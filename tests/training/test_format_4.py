@@ -56,7 +56,9 @@ def test_a_checkpoint_opens_whole(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FORMAT_4 if name not in BOUNDED])
-def test_solved_output_weights_take_the_step_that_the_release_took(name):
+def test_solved_output_weights_take_the_step_that_the_release_took(name, monkeypatch):
+    """The files are from a processor with bfloat16 instructions, which any other can emulate."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     model, optimizer, _ = loaded(FORMAT_4[name], name)
     optimizer.step()
     assert_same_step(FORMAT_4[name].predict(model, KNOWN[name]["x"]), KNOWN[name]["next"])
