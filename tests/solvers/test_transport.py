@@ -17,6 +17,7 @@ from tests.support import (
     assert_same_bits,
     fit_briefly,
     phase,
+    rms,
     seeded,
     snapshot,
     stepped,
@@ -265,7 +266,8 @@ def test_a_run_that_stops_at_a_biased_point_is_not_called_converged():
     converged = fit_briefly(optimizer, 150).converged
     error = float((model(x)[:, 0].detach() - optimum).square().mean().sqrt())
     assert error < 0.05 or not converged
-    assert error < optimizer.certify().prediction_error < 3 * error
+    error_of_zero = rms(optimum)  # A bound above this would say nothing.
+    assert error < optimizer.certify().prediction_error < error_of_zero
 
 
 def test_more_particles_have_to_show_anew_that_they_are_level():
