@@ -167,3 +167,28 @@ def test_a_step_from_a_flat_stretch_takes_the_secant_to_the_duals(name):
     assert (loss.curvature(F) == 0).any()
     product = loss.root(F, duals).squared(F - inside)
     torch.testing.assert_close(product, loss.derivative(F) - duals)
+
+
+SECANTS = {name: case[:2] for name, case in CASES.items() if not name.startswith("CE, ")} | {
+    "poisson": (nn.PoissonNLLLoss(), REALS.abs().round()),
+    "function": (lambda f, y: (f - y).cosh().log(), REALS),
+}
+
+
+@pytest.mark.parametrize("name", SECANTS)
+def test_a_newton_step_starts_along_the_gradient_of_the_dual(name):
+    """That gradient is f less the duals' own point, and the step aims at ℓ′(f) − g."""
+    loss = prepared(*SECANTS[name])
+    point = loss.targets - loss.targets.sign() * REALS.sigmoid() / 2  # Every loss is curved there.
+    duals = loss.derivative(point)
+    product = loss.root(F, duals).squared(F - point)
+    torch.testing.assert_close(product, loss.derivative(F) - duals, atol=1e-5, rtol=0)
+
+
+def test_a_loss_in_other_units_keeps_its_secant():
+    centre, spread = torch.tensor([3.0, -1, 0]).double(), torch.tensor([0.5, 2, 4]).double()
+    loss, point = resolve_loss("huber").in_units(centre, spread), F / 3
+    targets = centre + spread * point + REALS.tanh()
+    duals = loss.derivative(point, targets)
+    product = loss.secant(F, targets, duals) * (F - point)
+    torch.testing.assert_close(product, loss.derivative(F, targets) - duals)

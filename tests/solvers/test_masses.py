@@ -1,12 +1,14 @@
 """Optima with several modes, whose masses must be right before a fit says that it converged."""
 
 import math
+from itertools import islice
 
 import pytest
 import torch
 
 from benchmarks.small_problems import Small
 from tests.support import tuned
+from torch_psdca.solvers.bounded.duals import Newton
 
 TOLERANCE = 0.02
 
@@ -53,3 +55,11 @@ def test_so_do_other_problems_with_several_modes(name):
 def test_travel_would_have_left_the_masses_wrong():
     careless = tuned(unseen_share=math.inf)
     assert any(converged_error(OTHERS["warm"], seed, kind=careless) > TOLERANCE for seed in (0, 1))
+
+
+@pytest.mark.parametrize("lambda2", [1e-3, 4e-4])
+def test_newton_steps_do_not_stall_on_a_cold_problem(lambda2):
+    small = problem(25, band(0.6, centre=0.5), lambda2=lambda2)
+    start = torch.zeros_like(small.problem.loss.targets)
+    passes = small.quadrature.ascend(start, torch.Generator(), Newton())
+    assert any(gap < 1e-12 for _, gap in islice(passes, 50))

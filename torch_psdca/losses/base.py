@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.losses.hessian import Root
 
 
@@ -62,12 +63,23 @@ class Loss(ABC):
             )
         return labels
 
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor | None:
+        """The predictions at which ℓ′ equals the `duals`, `[n, K]`, or None if they are unknown."""
+        return None
+
     def secant(self, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
         """The mean of ℓ″ from the predictions to where ℓ′ equals the `duals`, `[n, K]`.
 
-        A loss with flat stretches must give it, or a Newton step from there has no sense of scale.
+        With it a Newton step always starts uphill on the dual. With ℓ″ at the predictions it need
+        not, and a stiff run then stalls. That is still used where the secant has no finite length.
         """
-        return self.curvature(predictions, targets)
+        curvature = self.curvature(predictions, targets)
+        at_duals = self.inverse_derivative(duals, targets)
+        if at_duals is None:
+            return curvature
+        rise = self.derivative(predictions, targets) - duals
+        run = predictions - at_duals
+        return (rise / run).where(run.isfinite() & (run.abs() > ROUNDING), curvature)
 
     def root(
         self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
@@ -102,6 +114,11 @@ class Rescaled(Loss):
         centre, spread, variance = self._units(predictions)
         return self.base.curvature(centre + spread * predictions, targets) * (spread**2 / variance)
 
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor | None:
+        centre, spread, variance = self._units(duals)
+        raw = self.base.inverse_derivative(duals * (variance / spread), targets)
+        return None if raw is None else (raw - centre) / spread
+
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         centre, spread, variance = self._units(duals)
         raw = self.base.project(duals * (variance / spread), targets)
@@ -114,13 +131,6 @@ class Rescaled(Loss):
     def _units(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         spread = self.spread.to(like)
         return self.centre.to(like), spread, spread.square().mean()
-
-
-def secant_of_clipped(loss: Loss, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
-    """`Loss.secant` where ℓ′ is f − y, clipped to a range. ℓ′ equals g at f = y + g."""
-    rise = loss.derivative(predictions, targets) - duals
-    secant = (rise / (predictions - targets - duals)).nan_to_num(0).clamp(0, 1)
-    return secant.maximum(loss.curvature(predictions, targets))
 
 
 def listed(labels: Tensor, most: int = 10) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import Loss, listed, secant_of_clipped
+from torch_psdca.losses.base import Loss, listed
 
 
 class _Margin(Loss):
@@ -39,6 +39,9 @@ class Logistic(_Margin):
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return torch.sigmoid(predictions) * torch.sigmoid(-predictions)
 
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return -targets * torch.logit(-duals * targets)
+
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         return _negative_entropy(-duals * targets)
 
@@ -60,8 +63,8 @@ class SmoothedHinge(_Margin):
         margins = targets * predictions
         return ((margins >= 0) & (margins <= 1)).to(predictions.dtype)
 
-    def secant(self, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
-        return secant_of_clipped(self, predictions, targets, duals)
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return targets + duals
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         s = -duals * targets
@@ -92,6 +95,9 @@ class Bernoulli(Loss):
 
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return Logistic().curvature(predictions, targets)
+
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return torch.logit(duals + targets)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         return _negative_entropy(duals + targets)

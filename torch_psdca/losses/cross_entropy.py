@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.losses.base import Loss, listed
 from torch_psdca.losses.hessian import MIN_CURVATURE, Root, SoftmaxRoot
 
 # A row's probabilities may miss a sum of 1 by this much. It lets through rounding to bfloat16.
 SUM_TOLERANCE = 2**-7
-SECANT_FROM = 1.001  # Between probabilities in a ratio nearer to 1, the secant is lost in rounding.
 
 
 class CrossEntropy(Loss):
@@ -62,16 +62,15 @@ class CrossEntropy(Loss):
     def root(
         self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
     ) -> Root:
-        """The curvature is at least that of the secant from the duals.
-
-        A row that is confidently wrong has none of its own, so a Newton step would overshoot.
-        """
+        """With `duals` it is the root of the secant, for the reason that `Loss.secant` gives."""
         weights = (factors * predictions.softmax(1)).clamp(min=MIN_CURVATURE)
         if duals is None:
             return SoftmaxRoot(weights)
-        at_duals = (duals + factors * targets).clamp(min=MIN_CURVATURE)
-        secant = (at_duals - weights) / (at_duals / weights).log()
-        return SoftmaxRoot(secant.where(at_duals > SECANT_FROM * weights, weights))
+        at_duals = duals + factors * targets
+        run = (at_duals / weights).log()
+        secant = (at_duals - weights) / run
+        is_known = (at_duals > MIN_CURVATURE) & (run.abs() > ROUNDING)
+        return SoftmaxRoot(secant.where(is_known, weights))
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         s = duals + targets

@@ -97,9 +97,12 @@ class Function(Loss):
         # A stable formula can give 0·∞ far out, where the loss is flat.
         return Expansion(values.detach(), slopes.detach(), hessians.nan_to_num(0))
 
-    def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor:
         known = [last for last in self._last if last.duals is duals and last.targets is targets]
-        point = known[0].point if known else self._solve(duals, targets)[0]
+        return known[0].point if known else self._solve(duals, targets)[0]
+
+    def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
+        point = self.inverse_derivative(duals, targets)
         return (point * duals).sum(1) - self.value(point, targets)
 
     def project(self, duals: Tensor, targets: Tensor) -> Tensor:

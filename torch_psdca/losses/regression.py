@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import Loss, secant_of_clipped
+from torch_psdca.losses.base import Loss
 
 
 class Squared(Loss):
@@ -50,8 +50,8 @@ class Huber(Loss):
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return ((predictions - targets).abs() <= self.delta).to(predictions.dtype)
 
-    def secant(self, predictions: Tensor, targets: Tensor, duals: Tensor) -> Tensor:
-        return secant_of_clipped(self, predictions, targets, duals)
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return targets + duals
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         return Squared().conjugate(duals, targets)
@@ -78,6 +78,9 @@ class Poisson(Loss):
 
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return predictions.exp()
+
+    def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor:
+        return torch.log(duals + targets)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
         s = duals + targets
