@@ -53,7 +53,8 @@ class Small:
     def duals(self) -> Tensor:
         """The optimal g. Its exact gap vouches for it, whichever update found it."""
         start = torch.zeros_like(self.problem.loss.targets)
-        for duals, gap in islice(self.quadrature.ascend(start, torch.Generator(), Newton()), 500):
+        undamped = Newton(damping=1)  # A grid has no Monte Carlo noise to guard against.
+        for duals, gap in islice(self.quadrature.ascend(start, torch.Generator(), undamped), 500):
             if gap < 1e-12:
                 return duals
         raise RuntimeError(f"the exact gap is still {gap:g}")
