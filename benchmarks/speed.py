@@ -152,6 +152,7 @@ def plot(problems: dict[str, Large], contests: dict[str, dict[str, Result]]) -> 
                 label = None if seed else method
                 axes.loglog(*zip(*lap.curve, strict=True), ".-", label=label, **style)
         axes.axhline(problems[name].tolerance, color="k", linestyle=":", label="ε")
+        axes.tick_params("x", which="minor", labelbottom=False)  # On a short range they overlap.
     for axes in figure.axes[::4]:
         axes.set_ylabel("distance from the optimum")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
