@@ -71,11 +71,16 @@ class State:
     positions: ByParticle
     weights: Weights
     duals: ByRow
-    info: Info
+    info: Info = Info()
     phase_state: PhaseState = Start()
     epoch: int = 0
     lambdas: tuple[float, float] = (0.0, 0.0)
     work: float = 0.0
+
+    @classmethod
+    def without_particles(cls, duals: Tensor) -> Self:
+        nothing = duals.new_empty(0, 0)
+        return cls(positions=nothing, weights=Weights(nothing.flatten()), duals=duals)
 
     @property
     def active(self) -> int:

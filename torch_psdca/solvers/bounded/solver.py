@@ -61,8 +61,7 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
     leeway: float = 2.0
 
     def init(self, duals: Tensor) -> BoundedState:
-        nothing = duals.new_empty(0, 0)
-        return BoundedState(positions=nothing, weights=Weights(nothing.flatten()), duals=duals)
+        return BoundedState.without_particles(duals)
 
     def adopt(
         self, problem: BoundedProblem, state: BoundedState, positions: Tensor, weights: Weights

@@ -25,8 +25,7 @@ class SolvedWeights(Solver[SolvedProblem, SolvedState]):
     tuning: SolvedTuning
 
     def init(self, duals: Tensor) -> SolvedState:
-        nothing = duals.new_empty(0, 0)
-        return SolvedState(positions=nothing, weights=Weights(nothing.flatten()), duals=duals)
+        return SolvedState.without_particles(duals)
 
     def adopt(
         self, problem: SolvedProblem, state: SolvedState, positions: Tensor, weights: Weights
