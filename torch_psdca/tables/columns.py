@@ -145,8 +145,9 @@ def _numbers(column: Any) -> Any:
     return column.to_numpy(float, na_value=np.nan)
 
 
-def _texts(column: Any) -> Any:
-    """So that 1, 1.0 and "1" are one level."""
+def _texts(column: Any) -> tuple[Any, Any]:
+    """Each cell's place among the distinct texts, or −1 if it is missing, and those texts."""
+    import pandas as pd
 
     def text(cell: Any) -> str:
         if isinstance(cell, (list, tuple, set, dict, np.ndarray, Tensor)):
@@ -155,14 +156,20 @@ def _texts(column: Any) -> Any:
                 "argument must be a string, a date or a number"
             )
         is_whole = isinstance(cell, numbers.Real) and float(cell).is_integer()
-        return str(int(cell) if is_whole else cell)
+        return str(int(cell) if is_whole else cell)  # So 1, 1.0 and "1" are one level.
 
-    return column.astype(object).map(text, na_action="ignore")
+    cells = column.astype(object)
+    if pd.api.types.infer_dtype(cells) != "string":
+        cells = cells.map(text, na_action="ignore")
+    places, texts = pd.factorize(cells)
+    return places, texts.to_numpy(object)
 
 
 def _common_texts(column: Any) -> tuple[str, ...]:
-    counts = _texts(column).value_counts()
-    return tuple(counts.index[counts > 1][:MOST_LEVELS])
+    places, texts = _texts(column)
+    counts = np.bincount(places[places >= 0], minlength=len(texts))
+    commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
+    return tuple(map(str, texts[commonest[counts[commonest] > 1]]))
 
 
 def _table_cells(x: Any, kinds: tuple[str, ...], name: str) -> Tensor:
@@ -187,9 +194,7 @@ def _cells(column: Any, kind: str, name: str) -> Any:
 
 def _hashes(column: Any) -> Any:
     """Of 48 bits, which float64 holds exactly."""
-    import pandas as pd
-
-    places, texts = pd.factorize(_texts(column))
+    places, texts = _texts(column)
     digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=6) for text in texts)
     codes = [int.from_bytes(digest.digest()) for digest in digests]
     return np.array([*codes, np.nan])[places]  # A missing cell has the place −1.
