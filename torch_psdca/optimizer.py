@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from torch_psdca.arguments import count, non_negative, positive
+from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.data import loaders
@@ -78,7 +80,8 @@ class PSDCA(torch.optim.Optimizer):
         draws: Trains on so many draws of a data set that augments its rows at random.
     """
 
-    _tuning: ClassVar[Mapping[str, Any]] = {}
+    _options: ClassVar[Mapping[str, Any]] = {}  # Those of `Options` that are no arguments.
+    _setup_seconds = 0.0  # The constructor's, until a fit has counted them in its budget.
     _least_lr = 0.0  # Within a fit, the one that the run was built with.
 
     def __init__(
@@ -103,6 +106,7 @@ class PSDCA(torch.optim.Optimizer):
         shard: str = "particles",
         draws: int | None = None,
     ) -> None:
+        began = perf_counter()
         model = trainable(model, "PSDCA")
         lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
@@ -119,7 +123,7 @@ class PSDCA(torch.optim.Optimizer):
             process_group=process_group,
             shard=shard,
             draws=draws,
-            tuning=self._tuning,
+            **self._options,
         )
         family = family_of(model, options)
         ranks = family.ranks
@@ -155,12 +159,25 @@ class PSDCA(torch.optim.Optimizer):
         super().__init__([model.particles], defaults)
         self.defaults["momentum"] = 0.0  # It has no effect. OneCycleLR and CyclicLR ask for one.
         self.state[model.particles] = {schema.KEY: ()}  # Tools take a step to fill an empty one.
+        self._setup_seconds = perf_counter() - began
 
     @property
     def duals(self) -> Tensor:
         """A copy of g, like the model's outputs: `[n]` for one output, `[n, K]` for several."""
         run = self._run
         return run.data.unweighted(run.state.duals).squeeze(1).to(run.model.particles, copy=True)
+
+    @property
+    def converged(self) -> bool:
+        """Whether `fit` would stop here, for a loop of your own. Every rank must ask."""
+        run = self._run
+        if not run.state.active:
+            return False
+        hyperparameters = self._hyperparameters()
+        with plain_mode(run.model):
+            problem = run.problem(hyperparameters)
+            run.verify(problem, hyperparameters.lr, tol=None)
+            return run.stop(problem, tol=None) is not None and not run.obstacle(problem)
 
     @property
     def gradient_evaluations(self) -> float:
@@ -200,7 +217,9 @@ class PSDCA(torch.optim.Optimizer):
     def fit(
         self,
         *,
+        until: str | None = None,
         max_epochs: int = 1000,
+        max_seconds: float | None = None,
         tol: float | None = None,
         writer: "SummaryWriter | None" = None,
         progress: bool = True,
@@ -211,7 +230,11 @@ class PSDCA(torch.optim.Optimizer):
         """Train until converged. A second call goes on from where the first ended.
 
         Args:
+            until: With None, a run with automatic settings on many rows stops once held-out rows
+                stop gaining, and any other at the optimum. `"optimum"` takes every run there.
             max_epochs: The most epochs for this call. Reaching it gives a warning.
+            max_seconds: A budget of wall time, which leaves the best model so far. That of the
+                first call covers choosing the settings too. At least one epoch is run.
             tol: Stop when the duality gap is under this. With None, stop when progress is lost in
                 Monte Carlo noise. Either way, a search for a lost mode must find none.
             writer: Gets what `log` writes, after every epoch.
@@ -221,13 +244,18 @@ class PSDCA(torch.optim.Optimizer):
             iterate: `"last"` ends on the final model, and `"random"` on a recent one at random.
             validation: Held-out rows, in any form that `data` takes, to score after every epoch.
         """
+        deadline = Deadline.after(max_seconds, spent=self._setup_seconds)
+        if until not in (None, "optimum"):
+            raise ValueError(f'until must be None or "optimum", got {until!r}')
         max_epochs = count("max_epochs", max_epochs)
         tol = None if tol is None else non_negative("tol", tol)
         if iterate not in ENDINGS:
             raise ValueError(f"iterate must be one of {list(ENDINGS)}, got {iterate!r}")
         run = self._run
         self._require_same(
+            until=until,
             max_epochs=max_epochs,
+            max_seconds=max_seconds is None,
             tol=tol,
             iterate=iterate,
             checkpoint=checkpoint is None,
@@ -235,6 +263,7 @@ class PSDCA(torch.optim.Optimizer):
         )
         with plain_mode(run.model):
             held_out = None if validation is None else Validation(run.source.other(validation))
+            self._setup_seconds = 0.0
             file = None
             done = Progress()
             if checkpoint is not None:
@@ -247,7 +276,9 @@ class PSDCA(torch.optim.Optimizer):
                     step=self.step,
                     hyperparameters=self._hyperparameters,
                     max_epochs=max_epochs,
+                    deadline=deadline,
                     tol=tol,
+                    to_optimum=until == "optimum" or tol is not None,
                     ending=ENDINGS[iterate],
                     validation=held_out,
                     report=report,
@@ -447,9 +478,14 @@ class PSDCA(torch.optim.Optimizer):
             return run.record(run.problem(hyperparameters))
 
 
+def with_options(**options: Any) -> type[PSDCA]:
+    """A PSDCA with these `Options`, which its constructor does not take."""
+    return type("PSDCA", (PSDCA,), {"_options": options})
+
+
 def with_tuning(**changes: Any) -> type[PSDCA]:
     """A PSDCA with these changes to its family's tuning, for the ablation and the tests."""
-    return type("PSDCA", (PSDCA,), {"_tuning": changes})
+    return with_options(tuning=changes)
 
 
 def _checked(group: dict[str, Any]) -> Hyperparameters:

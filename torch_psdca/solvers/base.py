@@ -98,6 +98,10 @@ class Solver(ABC, Generic[P, S]):
         """The state to end a fit on."""
         return state
 
+    def work_to_end(self, problem: P, state: S, last_epoch: float) -> float:
+        """That of one more epoch and then `finish`, given the work of the `last_epoch`."""
+        return last_epoch
+
     @abstractmethod
     def certify(self, problem: P, state: S, witness: Witness) -> Certificate: ...
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic
 from torch import Tensor
 from torch import distributed as dist
 
+from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.source import Source
@@ -31,6 +32,7 @@ class Options:
     """The arguments of `PSDCA` that a family either honours or refuses.
 
     Attributes:
+        deadline: That for choosing the settings. The estimators set it.
         tuning: Changes to the family's own `Tuning`, for the ablation and the tests.
     """
 
@@ -42,6 +44,7 @@ class Options:
     process_group: "dist.ProcessGroup | None" = None
     shard: str = "particles"
     draws: int | None = None
+    deadline: Deadline = field(default_factory=Deadline)
     tuning: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

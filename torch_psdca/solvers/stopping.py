@@ -20,11 +20,21 @@ WINDOW = 0.3  # A window's share of the run so far. More sees a slower drift, an
 
 
 class Stop(Enum):
-    PLATEAU = "the predictions have stopped drifting"
-    TOLERANCE = "the duality gap is under the tolerance"
-    STEADY = "little is left to gain"
-    RENEWED = "the particles are as new"
-    EPOCHS = "the epochs have run out"
+    """A value is what `fit` gives as its `reason`."""
+
+    PLATEAU = "optimum"  # The predictions have stopped drifting.
+    HELD_OUT = "held_out"  # Held-out rows have stopped gaining.
+    TOLERANCE = "tol"  # The duality gap is under the tolerance.
+    STALLED = "stalled"  # Progress has ended, but the state cannot be trusted.
+    EPOCHS = "max_epochs"
+    SECONDS = "max_seconds"
+    # These end only the loops within a path and a certificate.
+    STEADY = "steady"  # Little is left to gain.
+    RENEWED = "renewed"  # The particles are as new.
+
+    @property
+    def is_convergence(self) -> bool:
+        return self in (Stop.PLATEAU, Stop.HELD_OUT, Stop.TOLERANCE)
 
 
 class Movement(NamedTuple):

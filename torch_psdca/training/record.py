@@ -33,9 +33,13 @@ class Record:
 
 @dataclass(frozen=True, kw_only=True)
 class FitResult:
-    """`epochs` and `history` cover this call of `fit`. `gap` is the last epoch's."""
+    """`epochs` and `history` cover this call of `fit`. `gap` is the last epoch's.
+
+    It has `converged` if the `reason` is a rule of the run's own, and not a budget.
+    """
 
     converged: bool
+    reason: str
     epochs: int
     gap: float
     history: list[Record] = field(repr=False)

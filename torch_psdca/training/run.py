@@ -20,6 +20,7 @@ from torch_psdca.network.model import MeanFieldNet, columns_of, is_trained, with
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
+from torch_psdca.solvers.stopping import Stop
 from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.context import require_full_precision
@@ -163,7 +164,21 @@ class Run:
             write()  # Ctrl-C must not leave new particles with old weights.
             raise
 
+    def verify(self, problem: Problem, lr: float, tol: float | None) -> bool:
+        """Make any check that is due before a stop. Returns whether it found a fault."""
+        verified = self.solver.verify(problem, self.state, lr, tol)
+        if verified is None:
+            return False
+        self.commit(problem, verified.state, self.idle_steps)
+        return verified.was_upset
+
     # Readings
+
+    def stop(self, problem: Problem, tol: float | None) -> Stop | None:
+        """Why a fit of this problem may stop here, if it may."""
+        if not self.state.active or self.state.lambdas != problem.lambdas:
+            return None
+        return self.solver.stop(self.state, tol)
 
     def measurable_state(self, problem: Problem) -> State:
         """The state, or before the first step a stand-in at the prior."""
