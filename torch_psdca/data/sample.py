@@ -11,11 +11,11 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import Proportional, divided_up
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import Budget
+from torch_psdca.data.origins import Copies
 from torch_psdca.data.training_set import TrainingSet, row_hashes
 from torch_psdca.losses import RowLoss
 
 SAMPLED = Proportional(1, least=500, most=8000)  # Rows, by those that a memory limit has room for.
-FEWEST_DISTINCT = 50  # Among fewer distinct rows, repeats are taken for real.
 
 
 class _Part(NamedTuple):
@@ -49,24 +49,17 @@ def sample_of_all_ranks(rows: TrainingSet, budget: Budget, ranks: Ranks) -> Trai
 def with_copies_merged(rows: TrainingSet) -> TrainingSet:
     """With the copies of a row as its weight. They would pass for a lack of noise."""
     inputs = rows.inputs.whole()
-    input_hashes = row_hashes(inputs, torch.float64)
-    hashes = torch.stack([input_hashes, row_hashes(rows.loss.targets, torch.float64)], 1)
-    distinct_rows, groups = hashes.unique(dim=0, return_inverse=True)
-    count = len(distinct_rows)
-    distinct_inputs = len(input_hashes.unique())
-    copies = len(rows) - count
-    # Inputs that repeat with other targets are real repeats, and show the noise.
-    real_repeats = count - distinct_inputs
-    if distinct_inputs < FEWEST_DISTINCT or copies <= 10 * real_repeats:
+    target_hashes = row_hashes(rows.loss.targets, torch.float64)
+    copies = Copies.among(row_hashes(inputs, torch.float64), target_hashes)
+    if copies is None:
         return rows
-    places = torch.arange(len(rows), device="cpu")
-    firsts = groups.new_zeros(count).scatter_reduce(0, groups, places, "amin", include_self=False)
-    firsts, order = firsts.sort()
+    firsts = copies.firsts
+    count = len(firsts)
 
     def summed_over_copies(values: Tensor) -> Tensor:
         """In the order of the first copies, and with the same mean."""
-        sums = values.new_zeros(count, values.shape[1]).index_add(0, groups, values)
-        return sums[order] * (count / len(rows))
+        sums = values.new_zeros(count, values.shape[1]).index_add(0, copies.originals, values)
+        return sums * (count / len(rows))
 
     factors = torch.ones_like(rows.shares) if rows.loss.factors is None else rows.loss.factors
     return TrainingSet(

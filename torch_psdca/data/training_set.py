@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.sizes import at_once
 from torch_psdca.data.arrays import sample_weights
 from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.data.memory import workplace
@@ -29,7 +30,7 @@ class TrainingSet:
         weights: Those of all the user's rows, `[rows, 1]`, with a mean of 1 over the kept ones.
             None if they are equal.
         labels: y as it was given, `[n, columns]`, for a loss on labels.
-        origins: The data set's row that each is a draw of, if there are several draws.
+        origins: Rows that share one are not independent. With None, all are.
     """
 
     inputs: Blocks
@@ -125,10 +126,14 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 def row_hashes(rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """An int64 for each row, from its bits in this dtype. Checkpoints depend on the formula."""
-    numbers = rows.flatten(1).to(dtype).nan_to_num(1e-30)  # A NaN can have many patterns of bits.
-    bits = numbers.contiguous().view(torch.int32).long()
-    factors = torch.randint(2**62, bits.shape[1:], generator=fixed_stream(), device="cpu")
-    return (bits * factors).sum(1)
+    rows = rows.reshape(len(rows), -1)
+    words = rows.shape[1] * dtype.itemsize // torch.int32.itemsize
+    factors = torch.randint(2**62, (words,), generator=fixed_stream(), device="cpu")
+    hashes = []
+    for part in rows.split(at_once(8 * words)):  # Such parts stay in the cache.
+        numbers = part.to(dtype).nan_to_num(1e-30)  # A NaN can have many patterns of bits.
+        hashes.append(numbers.contiguous().view(torch.int32).long().mul_(factors).sum(1))
+    return torch.cat(hashes)
 
 
 def training_set(

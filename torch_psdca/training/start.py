@@ -8,6 +8,7 @@ import torch
 
 from torch_psdca.arguments import count
 from torch_psdca.core.randomness import Purpose, stream
+from torch_psdca.data.origins import with_origins
 from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
@@ -72,6 +73,8 @@ def start(
     ranks = family.ranks
     ranks.require_same({"the columns' names or kinds": source.columns._replace(levels=())})
     source = replace(source, columns=Columns.joined(ranks.row_holders(source.columns)))
+    if family.model.standardisation is not None:
+        source = replace(source, given=with_origins(source.given, ranks))
     rows = source.rows()
     kept = None
     if warm_start:

@@ -1,0 +1,83 @@
+"""Which rows are not independent, and so must be held out together.
+
+Each row has an origin, which is a number. The draws of an augmented row share theirs, and so do the
+copies of a row, as a join leaves them.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.ranks import Ranks
+from torch_psdca.data.blocks import tensors_of
+from torch_psdca.data.training_set import TrainingSet, row_hashes
+
+FEWEST_DISTINCT = 50  # Among fewer distinct rows, repeats are taken for real.
+
+
+class Copies(NamedTuple):
+    """The place of each distinct row's first copy, and for every row the number of that one."""
+
+    firsts: Tensor
+    originals: Tensor
+
+    @staticmethod
+    def among(input_hashes: Tensor, target_hashes: Tensor) -> "Copies | None":
+        """None if there are none, or if the rows repeat by chance."""
+        rows = len(input_hashes)
+        distinct_inputs = len(input_hashes.unique())
+        if distinct_inputs == rows or distinct_inputs < FEWEST_DISTINCT:
+            return None
+        distinct, groups = (_scrambled(input_hashes) + target_hashes).unique(return_inverse=True)
+        # Inputs that repeat with other targets are real repeats, and show the noise.
+        real_repeats = len(distinct) - distinct_inputs
+        if rows - len(distinct) <= 10 * real_repeats:
+            return None
+        places = torch.arange(rows, device="cpu")
+        firsts = torch.full_like(distinct, rows).scatter_reduce(0, groups, places, "amin")
+        firsts, order = firsts.sort()
+        return Copies(firsts=firsts, originals=order.argsort()[groups])
+
+
+def with_origins(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
+    """They are numbered over all ranks, since a row's copies may lie on any."""
+    own_rank = ranks.rank if ranks.share_rows else 0
+    if rows.origins is not None:  # They are draws.
+        return replace(rows, origins=rows.origins * ranks.size + own_rank)
+    by_block = [sum(map(row_hashes, tensors_of(block))) for block in rows.inputs]
+    own_hashes = torch.stack([torch.cat(by_block), row_hashes(rows.loss.targets)])  # type: ignore[arg-type]
+    by_rank = ranks.row_holders(own_hashes)
+    input_hashes, target_hashes = torch.cat(by_rank, 1)
+    copies = Copies.among(input_hashes, target_hashes)
+    origins = torch.arange(len(input_hashes), device="cpu") if copies is None else copies.originals
+    lengths = [hashes.shape[1] for hashes in by_rank]
+    return replace(rows, origins=origins.split(lengths)[own_rank])
+
+
+def held_out(rows: TrainingSet, share: float) -> Tensor:
+    """A mask of about this share of the rows. It depends on no seed."""
+    return _lots(_origins(rows)) < share
+
+
+def folds(rows: TrainingSet, count: int) -> Tensor:
+    """For each row one of so many. They do not follow which rows are held out."""
+    return (count * _lots(~_origins(rows))).long()
+
+
+def _origins(rows: TrainingSet) -> Tensor:
+    return torch.arange(len(rows), device="cpu") if rows.origins is None else rows.origins
+
+
+def _lots(numbers: Tensor) -> Tensor:
+    """For each number one that looks uniform, from 0 to under 1."""
+    return (_scrambled(numbers) & (2**52 - 1)).double() / 2**52
+
+
+def _scrambled(numbers: Tensor) -> Tensor:
+    """Each bit of the result depends on all of a number's. The products wrap around."""
+    for odd_factor in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85):
+        numbers = (numbers + 1) * odd_factor
+        numbers = numbers ^ (numbers >> 32)
+    return numbers
