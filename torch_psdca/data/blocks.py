@@ -35,9 +35,18 @@ class Blocks:
     def map(self, function: Callable[[Any], Any]) -> "Blocks":
         return Blocks(self.lengths, partial(_mapped, function, self.read))
 
+    def map_with(self, function: Callable[[Any, Tensor], Any], by_row: Tensor) -> "Blocks":
+        """The `function` gets each block with its share of the values `by_row`."""
+        shares = by_row.split(list(self.lengths))
+        return Blocks(self.lengths, partial(_mapped_with, function, shares, self.read))
+
+    def times(self, matrix: Tensor) -> "Blocks":
+        """The rows, with a last 1, times the `matrix`, on its device."""
+        return self.map(partial(_affine, matrix))
+
     def where(self, kept: Tensor) -> "Blocks":
-        masks = kept.split(list(self.lengths))
-        return Blocks([int(mask.sum()) for mask in masks], partial(_masked, masks, self.read))
+        lengths = [int(mask.sum()) for mask in kept.split(list(self.lengths))]
+        return Blocks(lengths, self.map_with(rows_of, kept).read)
 
     def whole(self) -> Tensor:
         parts = list(self)
@@ -54,12 +63,21 @@ def rows_of(block: Any, rows: Tensor | slice) -> Any:
     return block[rows]
 
 
-# These two are not closures, so that blocks can be pickled with their optimizer.
+# These are not closures, so that blocks can be pickled with their optimizer.
 
 
 def _mapped(function: Callable[[Any], Any], read: Callable[[int], Any], index: int) -> Any:
     return function(read(index))
 
 
-def _masked(masks: Sequence[Tensor], read: Callable[[int], Any], index: int) -> Any:
-    return rows_of(read(index), masks[index])
+def _mapped_with(
+    function: Callable[[Any, Tensor], Any],
+    shares: Sequence[Tensor],
+    read: Callable[[int], Any],
+    index: int,
+) -> Any:
+    return function(read(index), shares[index])
+
+
+def _affine(matrix: Tensor, rows: Tensor) -> Tensor:
+    return torch.addmm(matrix[-1], rows.to(matrix), matrix[:-1])

@@ -3,13 +3,17 @@
 import copy
 import math
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.ranks import Ranks
+from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.level_means import CrossFit, cross_fit
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.model import MeanFieldNet
@@ -22,12 +26,13 @@ class Standard(NamedTuple):
     """The maps, on the CPU, and R.
 
     A user's loss gets raw predictions and targets `as_written`. Runs of format 3 gave it
-    standardised ones.
+    standardised ones. `means_by_fold` is that of a `CrossFit`, if the encoding has level means.
     """
 
     maps: Standardisation
     scale: float
     as_written: bool = True
+    means_by_fold: Tensor | None = None
 
     @staticmethod
     def of(model: MeanFieldNet) -> "Standard | None":
@@ -39,15 +44,18 @@ class Standard(NamedTuple):
 
     def stored(self) -> dict[str, Any]:
         buffers = {name: value.clone() for name, value in self.maps.state_dict().items()}
+        if self.means_by_fold is not None:
+            buffers["means_by_fold"] = self.means_by_fold.clone()
         return {"scale": self.scale, "as_written": self.as_written} | buffers
 
     @staticmethod
     def restored(stored: dict[str, Any]) -> "Standard":
         buffers = {name: value.cpu() for name, value in stored.items() if isinstance(value, Tensor)}
+        means_by_fold = buffers.pop("means_by_fold", None)
         maps = Standardisation.of(buffers)
         scale = float(stored["scale"])
         if "as_written" in stored:
-            return Standard(maps, scale, stored["as_written"])
+            return Standard(maps, scale, stored["as_written"], means_by_fold)
         # Format 3 drew outliers in to 30 spreads, and those among the targets to R.
         varying = max(1, int(maps.input_factor.count_nonzero()))
         maps.input_bound.copy_(30 * REACH / math.sqrt(varying) / maps.input_factor)
@@ -79,10 +87,32 @@ class Standard(NamedTuple):
             input_bound=math.inf,
         )
 
+    def with_means_of(self, rows: TrainingSet, ranks: Ranks) -> "Standard":
+        """With any level means taken anew, from the `rows` that it is now to train on."""
+        encoding = self.maps.encoding
+        if encoding is None or encoding.means is None:
+            return self
+        found = cross_fit(rows, encoding.means.column, ranks, encoding.factor.dtype)
+        maps = copy.deepcopy(self.maps, {id(encoding.means): found.means})
+        return self._replace(maps=maps, means_by_fold=found.by_fold)
+
     def apply(self, rows: TrainingSet, training: bool = True) -> TrainingSet:
         """Outliers among the targets of `training` rows are drawn in."""
-        inputs = rows.inputs.map(partial(_inputs, self.maps))
-        return replace(rows, inputs=inputs, loss=self.loss(rows.loss, training))
+        return replace(
+            rows, inputs=self.inputs(rows, training), loss=self.loss(rows.loss, training)
+        )
+
+    def inputs(self, rows: TrainingSet, training: bool = True) -> Blocks:
+        """The level means of `training` rows leave out their own folds."""
+        encoding = self.maps.encoding
+        if encoding is None:
+            return rows.inputs.map(partial(_inputs, self.maps))
+        if training and encoding.means is not None and self.means_by_fold is not None:
+            cells = CrossFit(encoding.means, self.means_by_fold).extended(rows)
+        else:
+            cells = rows.inputs.map(encoding.extended)
+        inputs = cells.map(encoding.inputs).map(self.maps.standardised)
+        return _Encoded(inputs.lengths, inputs.read, cells=cells, maps=self.maps)
 
     def loss(self, loss: RowLoss, training: bool = True) -> RowLoss:
         """Of standardised predictions."""
@@ -132,6 +162,18 @@ class Standard(NamedTuple):
                 'centre. The "huber" loss suits outliers',
                 stacklevel=2,
             )
+
+
+@dataclass(frozen=True)
+class _Encoded(Blocks):
+    """Standardised inputs whose product with a matrix comes straight from their `cells`."""
+
+    cells: Blocks
+    maps: Standardisation
+
+    def times(self, matrix: Tensor) -> Blocks:
+        products = self.cells.map(self.maps.lookups(matrix.cpu()))
+        return products.map(methodcaller("to", matrix.device))
 
 
 def _inputs(maps: Standardisation, rows: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -39,9 +40,13 @@ class _Scored(NamedTuple):
     loss: RowLoss
 
     @staticmethod
-    def of(raw: TrainingSet, model: MeanFieldNet) -> "_Scored":
+    def of(raw: TrainingSet, run: Run, model: MeanFieldNet, were_trained_on: bool) -> "_Scored":
         standard = Standard.of(model)
-        rows = raw if standard is None else standard.apply(raw, training=False)
+        rows = raw
+        if standard is not None:
+            means_by_fold = run.standard and run.standard.means_by_fold
+            blocks = standard._replace(means_by_fold=means_by_fold).inputs(raw, were_trained_on)
+            rows = replace(raw, inputs=blocks, loss=standard.loss(raw.loss, training=False))
         inputs = rows.inputs.whole().to(model.particles)
         targets = raw.loss.targets
         if standard is not None and raw.loss.real:
@@ -63,7 +68,7 @@ def predictive(
     particles = _fair_sample(model, run.family.integrated_parameters, hyperparameters)
     backbone = None if run.source.backbone is None else _copied(run.source.backbone)
     sample = run.sample(run.source.rows())
-    rows = _Scored.of(with_copies_merged(sample), model)
+    rows = _Scored.of(with_copies_merged(sample), run, model, were_trained_on=True)
     # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
     rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
     curvatures = rows.loss.curvature(rows.outputs)
@@ -87,7 +92,8 @@ def predictive(
         response = min(run.solver.response(run.state), MOST_RESPONSE)
         _calibrate_on_training_rows(result, rows, curvatures / units, response)
     else:
-        held_out = _Scored.of(run.source.other(validation).rows(), model)
+        held_out_rows = run.source.other(validation).rows()
+        held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)
         widening = (1 + result.variance(held_out.inputs).cpu()).sqrt()
         _calibrate(result, held_out, widening, trust=1)
     return result

@@ -11,6 +11,7 @@ from torch_psdca.data import spread
 from torch_psdca.network.standardisation import two_parts
 from torch_psdca.tables.columns import MOST_LEVELS, ColumnKind
 from torch_psdca.tables.encoding import Encoding
+from torch_psdca.tables.levels import LevelMeans
 
 WIDE = 64  # A row of so many numbers may be pixels or an embedding, and gets no ramps.
 RAMPS = Proportional(1, least=4, most=48)  # For a number, by √rows. More see finer thresholds.
@@ -25,12 +26,16 @@ class _Ramps(NamedTuple):
     stop: Tensor
 
 
-def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...]) -> Encoding:
-    """`cells` is in float64, and `shares` are the rows' weights."""
+def encoding_for(
+    cells: Tensor, shares: Tensor, kinds: tuple[str, ...], means: LevelMeans | None
+) -> Encoding:
+    """`cells` is in float64 and extended by the `means`. `shares` are the rows' weights."""
     # A number is a column itself, with a period of 0, or a date's place in a period.
     numbers = [(column, 0) for column, kind in enumerate(kinds) if kind != ColumnKind.TEXT]
     dates = [column for column, kind in enumerate(kinds) if kind == ColumnKind.DATE]
     numbers += [(column, period) for column in dates for period in PERIODS]
+    may_have_ramps = len(numbers)  # A level's mean is too rough for a threshold.
+    numbers += [(column, 0) for column in range(len(kinds), cells.shape[1])]
     columns = _indices([column for column, _ in numbers])
     periods = _indices([period for _, period in numbers])
     values = cells[:, columns].where(periods == 0, cells[:, columns] % periods.clamp(min=1))
@@ -40,9 +45,10 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...]) -> Encod
         found = spread.of_inputs(values, shares)
         centre = found.centre
         factor = found.spread.reciprocal().where(found.spread > 0, 0)
-    ramps = _ramps((values - centre) * factor)
+    ramps = _ramps(((values - centre) * factor)[:, :may_have_ramps])
     level_columns, level_codes = _levels(cells, kinds)
     return Encoding(
+        means=means,
         number_column=columns,
         period=periods if dates else periods[:0],
         centre=two_parts(centre),
@@ -60,19 +66,28 @@ def _ramps(standardised: Tensor) -> _Ramps:
     """Between a number's quantiles, or between its values if it has few. Two values need none."""
     rows, numbers = standardised.shape
     count = RAMPS.count(math.isqrt(rows))
-    quantiles = torch.linspace(0, 1, count + 1, dtype=torch.float64, device="cpu")
     owners: list[int] = []
     ends = [standardised.new_empty(0, 2)]
     if numbers < WIDE:
         for index, values in enumerate(standardised.T):
-            edges = values[~values.isnan()].float().unique()
-            if len(edges) > count:
-                edges = values.nanquantile(quantiles, interpolation="nearest").float().unique()
+            edges = _edges(values[~values.isnan()].float(), count)
             if len(edges) > 2:
                 owners += [index] * (len(edges) - 1)
                 ends.append(edges.unfold(0, 2, 1))
     start, stop = torch.cat(ends).T
     return _Ramps(number=_indices(owners), start=start, stop=stop)
+
+
+def _edges(values: Tensor, ramps: int) -> Tensor:
+    """A common value, such as a rainfall of 0, counts for no more rows than one ramp has."""
+    distinct: Tensor
+    distinct, counts = values.unique(return_counts=True)
+    if len(distinct) <= ramps:
+        return distinct
+    rows_up_to = counts.clamp(max=len(values) // ramps).cumsum(0)
+    wanted = rows_up_to[-1] * torch.arange(ramps + 1, device="cpu") // ramps
+    edges: Tensor = distinct[torch.searchsorted(rows_up_to, wanted)].unique()
+    return edges
 
 
 def _levels(cells: Tensor, kinds: tuple[str, ...]) -> tuple[Tensor, Tensor]:

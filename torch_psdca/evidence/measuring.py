@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.data import spread
+from torch_psdca.data.level_means import CrossFit
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import encoding_for
@@ -15,17 +16,23 @@ from torch_psdca.solvers.automatic import ROOM
 
 
 def measured(
-    rows: TrainingSet, outputs: int, dtype: torch.dtype, kinds: tuple[str, ...] | None
+    rows: TrainingSet,
+    outputs: int,
+    dtype: torch.dtype,
+    kinds: tuple[str, ...] | None,
+    levels: CrossFit | None,
 ) -> Standard:
     """With a prior deviation of 1 and an R of 1. Columns of these `kinds` are encoded."""
-    inputs = rows.inputs.whole()
+    inputs = (rows.inputs if levels is None else levels.extended(rows)).whole()
     encoding = None
     if kinds is not None:
-        encoding = encoding_for(inputs.double(), rows.shares, kinds).to(dtype)
-        inputs = encoding(inputs.double())
+        means = None if levels is None else levels.means
+        encoding = encoding_for(inputs.double(), rows.shares, kinds, means).to(dtype)
+        inputs = encoding.inputs(inputs.double())
     maps = Standardisation(inputs.shape[1], outputs, torch.empty(0, dtype=dtype, device="cpu"))
     maps.encoding = encoding
-    standard = Standard(maps, scale=1.0).changed(deviation=1)
+    means_by_fold = None if levels is None else levels.by_fold
+    standard = Standard(maps, scale=1.0, means_by_fold=means_by_fold).changed(deviation=1)
     if encoding is None:
         standard = _for_numbers(standard, inputs, rows.shares)
     else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.rotation import leading_directions, rotated
+from torch_psdca.data.level_means import CrossFit
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.sample import with_copies_merged
 from torch_psdca.data.standard import REACH, Standard
@@ -45,12 +46,14 @@ class Selection:
 
     Attributes:
         from_backbone: Whether the inputs are a backbone's outputs, which will change.
+        levels: The means of a table's crowded columns, from all its rows.
     """
 
     family: Family
     sample: TrainingSet
     total: int
     from_backbone: bool = False
+    levels: CrossFit | None = None
 
     def settings(
         self, lambda1: float | None, lambda2: float | None, kept: Standard | None = None
@@ -83,7 +86,8 @@ class Selection:
         """With no evidence, and an R that suits the kind of target."""
         model = self._model
         kinds = columns_of(model).kinds
-        standard = measured(self.sample, model.out_features, model.particles.dtype, kinds)
+        dtype = model.particles.dtype
+        standard = measured(self.sample, model.out_features, dtype, kinds, self.levels)
         scale = self._plain_scale(standard) * gate_room(model.out_features)
         if self.from_backbone:
             standard = standard.sharing(self.sample.inputs.whole())

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.tables.encoding import Encoding
+from torch_psdca.tables.levels import LevelMeans
+from torch_psdca.tables.lookups import Lookups
 
 
 class Standardisation(nn.Module):
@@ -53,20 +55,27 @@ class Standardisation(nn.Module):
         """From a `state_dict` of any release."""
         like = state["input_factor"]
         maps = Standardisation(len(like), len(state["output_centre"]), like)
-        encoding = {
-            name.removeprefix("encoding."): values
-            for name, values in state.items()
-            if name.startswith("encoding.")
-        }
-        maps.encoding = Encoding(**encoding) if encoding else None
+        encoding = _own_buffers(state, "encoding")
+        means = _own_buffers(state, "encoding.means")
+        if encoding:
+            maps.encoding = Encoding(LevelMeans(**means) if means else None, **encoding)
         maps.load_state_dict(maps.state_dict() | dict(state))
         return maps
 
     def inputs(self, rows: Tensor) -> Tensor:
         rows = rows.to(exact_dtype(rows.dtype, self.input_factor.dtype))
-        rows = rows if self.encoding is None else self.encoding(rows)
-        offsets = rows - self.input_centre[0] - self.input_centre[1]
+        return self.standardised(rows if self.encoding is None else self.encoding(rows))
+
+    def standardised(self, encoded: Tensor) -> Tensor:
+        offsets = encoded - self.input_centre[0] - self.input_centre[1]
         return offsets.clamp(-self.input_bound, self.input_bound) * self.input_factor
+
+    def lookups(self, matrix: Tensor) -> Lookups:
+        """From extended cells to their standardised inputs, with a last 1, times the `matrix`."""
+        assert self.encoding is not None, "only encoded inputs are lookups. They have no bounds"
+        scaled = self.input_factor[:, None].double() * matrix[:-1]
+        offset = matrix[-1] - self.input_centre.double().sum(0) @ scaled
+        return Lookups(self.encoding, scaled.to(matrix), offset.to(matrix))
 
     def outputs(self, standard: Tensor) -> Tensor:
         return self.output_centre + self.output_spread * standard
@@ -91,6 +100,11 @@ class Standardisation(nn.Module):
         self.register_buffer("output_weight", outputs)
         self.register_buffer("easing", outputs.new_ones(()))
         self.register_module("encoding", None)
+
+
+def _own_buffers(state: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
+    paths = {name: name.rpartition(".") for name in state}
+    return {own: state[name] for name, (parent, _, own) in paths.items() if parent == module}
 
 
 def two_parts(centre: Tensor) -> Tensor:

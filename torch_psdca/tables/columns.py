@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_psdca.tables.levels import CODE_BITS
 from torch_psdca.tables.tensors import Names, as_tensor, column_names, require_same_columns
 
-MOST_LEVELS = 64  # A column keeps so many of its commonest. More fit rarer ones, in dearer steps.
+# So many of a column's commonest levels get an input each. More fit them better, in dearer steps.
+MOST_LEVELS = 64
 
 
 class ColumnKind:
@@ -193,9 +195,9 @@ def _cells(column: Any, kind: str, name: str) -> Any:
 
 
 def _hashes(column: Any) -> Any:
-    """Of 48 bits, which float64 holds exactly."""
+    size = CODE_BITS // 8
     places, texts = _texts(column)
-    digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=6) for text in texts)
+    digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=size) for text in texts)
     codes = [int.from_bytes(digest.digest()) for digest in digests]
     return np.array([*codes, np.nan])[places]  # A missing cell has the place −1.
 

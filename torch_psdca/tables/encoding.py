@@ -1,7 +1,11 @@
 """Turns a table's cells into a neuron's inputs. It is all tensor operations, so it exports."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from torch_psdca.tables.levels import LevelMeans
 
 # Beyond so many spreads a number counts by its logarithm, which tames heavy tails.
 LINEAR_WITHIN = 3.0
@@ -10,17 +14,19 @@ LINEAR_WITHIN = 3.0
 class Encoding(nn.Module):
     """The inputs are C numbers, then ramps on them, then flags of missing cells, then levels.
 
-    A number is a column itself or, for a date, its place in a day, a week or a year. A missing one
-    counts as its centre. A ramp rises from 0 to 1 between two quantiles, and lets a neuron see a
-    threshold, as a tree does (Gorishniy, Rubachev and Babenko, 2022).
+    A number is a column itself, a date's place in a day, a week or a year, or a level's mean
+    target. A missing one counts as its centre. A ramp rises from 0 to 1 between two quantiles, and
+    lets a neuron see a threshold, as a tree does (Gorishniy, Rubachev and Babenko, 2022).
 
     Attributes:
-        number_column: `[C]`, with `period`, which is 0 for the column itself.
+        means: Those of the columns with many levels, or None. They extend the cells, at the end.
+        number_column: `[C]`, among the extended cells. Its `period` is 0 for the column itself.
         centre: `[2, C]`, to be summed. Two parts hold an offset too large for one float32.
         ramp_number: For each ramp, with its `ramp_start` and `ramp_slope` in standardised units.
         level_column: For each level, with the hash of its text in `level_code`.
     """
 
+    means: LevelMeans | None
     number_column: Tensor
     period: Tensor
     centre: Tensor
@@ -32,23 +38,32 @@ class Encoding(nn.Module):
     level_column: Tensor
     level_code: Tensor
 
-    def __init__(self, **buffers: Tensor) -> None:
+    def __init__(self, means: LevelMeans | None = None, **buffers: Tensor) -> None:
         super().__init__()
+        self.register_module("means", means)
         for name, values in buffers.items():
             self.register_buffer(name, values.clone())
 
+    def extended(self, cells: Tensor) -> Tensor:
+        if self.means is None:
+            return cells
+        return torch.cat([cells, self.means(cells).to(cells.dtype)], 1)
+
     def numbers(self, cells: Tensor) -> Tensor:
-        """Standardised, with NaN where a cell is missing."""
+        """Of extended cells, standardised."""
         values = cells[:, self.number_column]
         if len(self.period):
             values = values.where(self.period == 0, values % self.period.clamp(min=1))
-        return ((values - self.centre[0] - self.centre[1]) * self.factor).to(self.factor.dtype)
+        values = ((values - self.centre[0] - self.centre[1]) * self.factor).to(self.factor.dtype)
+        return values.masked_fill(values.isnan(), 0)
 
     def forward(self, cells: Tensor) -> Tensor:
+        return self.inputs(self.extended(cells))
+
+    def inputs(self, cells: Tensor) -> Tensor:
+        """Of extended cells."""
         values = self.numbers(cells)
-        values = values.masked_fill(values.isnan(), 0)
-        near = values.clamp(-LINEAR_WITHIN, LINEAR_WITHIN)
-        parts = [near + values.sign() * (values - near).abs().log1p()]
+        parts = [damped(values)]
         if len(self.ramp_number):
             rises = (values[:, self.ramp_number] - self.ramp_start) * self.ramp_slope
             parts.append(rises.clamp(0, 1))
@@ -60,8 +75,11 @@ class Encoding(nn.Module):
 
     def columns(self) -> Tensor:
         """The table's column for each input."""
-        ramps = self.number_column[self.ramp_number]
-        return torch.cat([self.number_column, ramps, self.flag_column, self.level_column])
+        numbers = self.number_column
+        if self.means is not None:
+            of_means = self.means.columns()
+            numbers = torch.cat([numbers[: -len(of_means)], of_means])
+        return torch.cat([numbers, numbers[self.ramp_number], self.flag_column, self.level_column])
 
     def groups(self) -> Tensor:
         """A label for each input. A number's ramps share one, and so do a column's levels."""
@@ -74,3 +92,13 @@ class Encoding(nn.Module):
         labels = torch.cat([numbers, ramps, flags, levels])
         rising: Tensor = labels.unique_consecutive(return_inverse=True)[1]
         return rising
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "means" not in self._modules:  # Format 4 had none.
+            self.register_module("means", None)
+
+
+def damped(values: Tensor) -> Tensor:
+    near = values.clamp(-LINEAR_WITHIN, LINEAR_WITHIN)
+    return near + values.sign() * (values - near).abs().log1p()

@@ -240,7 +240,8 @@ class Run:
         if self.state.active or not (self.starts_warm and is_trained(model)):
             return
         require_same_columns(self.source.model_columns.names, columns_of(model).names, "x")
-        self.restandardise(Standard.of(model))  # It may have been loaded since we were built.
+        standard = Standard.of(model)  # It may have been loaded since we were built.
+        self.restandardise(standard and standard.with_means_of(self.source.given, self.ranks))
         self.fingerprint = self._data_fingerprint
         self.basis = None
         problem = self.problem(hyperparameters)

@@ -8,6 +8,7 @@ import torch
 
 from torch_psdca.arguments import count
 from torch_psdca.core.randomness import Purpose, stream
+from torch_psdca.data.level_means import CrossFit, cross_fit, crowded_columns
 from torch_psdca.data.origins import with_origins
 from torch_psdca.data.sample import sample_of_all_ranks
 from torch_psdca.data.source import Source
@@ -46,9 +47,13 @@ def choose(
 ) -> Chosen:
     """The settings that are not given. The `kept` standardisation stays if it suits the rows."""
     total = sum(family.ranks.row_holders(len(rows)))
+    levels = None
     if family.model.standardisation is not None:  # Otherwise only the number of rows matters.
+        levels = None if from_backbone else _level_means(family, rows)
         rows = sample_of_all_ranks(rows, family.budget, family.ranks)
-    selection = Selection(family=family, sample=rows, total=total, from_backbone=from_backbone)
+    selection = Selection(
+        family=family, sample=rows, total=total, from_backbone=from_backbone, levels=levels
+    )
 
     def on_this_rank() -> Chosen:
         settings = selection.settings(lambda1, lambda2, kept)
@@ -80,6 +85,7 @@ def start(
     if warm_start:
         require_same_columns(source.model_columns.names, columns_of(family.model).names, "x")
         kept = Standard.of(family.model)
+        kept = kept and kept.with_means_of(rows, ranks)
     settings, keeps_standard = choose(
         family,
         rows,
@@ -93,6 +99,13 @@ def start(
     run.assumptions.expects_fresh_start = warm_start
     run.state = replace(run.state, work=settings.work / ranks.total)
     return run, settings
+
+
+def _level_means(family: Family, rows: TrainingSet) -> CrossFit | None:
+    columns = crowded_columns(rows, columns_of(family.model).kinds or (), family.ranks)
+    if not len(columns):
+        return None
+    return cross_fit(rows, columns, family.ranks, family.model.particles.dtype)
 
 
 def _make_room_for_encoding(family: Family, standard: Standard) -> None:

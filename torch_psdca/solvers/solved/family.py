@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 
-import torch
 from torch import Tensor
 
 from torch_psdca.core import rotation
@@ -101,7 +101,10 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     ) -> SolvedProblem:
         like = workplace(self.model)
         basis = None if basis is None else basis.to(like)
-        blocks = rows.inputs.map(partial(_placed, like, basis))
+        if basis is None:
+            blocks = rows.inputs.map(methodcaller("to", like))
+        else:
+            blocks = rows.inputs.times(basis)
         no_rows = next(iter(blocks))[:0].clone()
         plan = self.budget.block_plan(len(rows), no_rows.shape[1])
         hidden = Hidden(
@@ -157,12 +160,6 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     def position_width(self, inputs: int) -> int:
         intercepts = self.model.out_features
         return super().position_width(inputs) + intercepts
-
-
-def _placed(like: Tensor, basis: Tensor | None, rows: Tensor) -> Tensor:
-    """On the device, and with a column of ones in the basis if there is one."""
-    rows = rows.to(like)
-    return rows if basis is None else torch.addmm(basis[-1], rows, basis[:-1])
 
 
 def _held(blocks: Blocks, like: Tensor) -> Tensor:
