@@ -29,13 +29,14 @@ from torch_psdca.solvers.certificate import Certificate
 from torch_psdca.solvers.families import family_of
 from torch_psdca.solvers.family import Options
 from torch_psdca.solvers.problem import Problem
+from torch_psdca.solvers.state import State
 from torch_psdca.storage import schema
 from torch_psdca.storage.agreement import require_one_problem_on_all_ranks
 from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.certification import certificate
 from torch_psdca.training.context import plain_mode, trainable
 from torch_psdca.training.endings import ENDINGS, Progress
-from torch_psdca.training.fit import Fit, Validation
+from torch_psdca.training.fit import Fit
 from torch_psdca.training.path import Walk
 from torch_psdca.training.record import FitResult, PathResult, Record
 from torch_psdca.training.reporting import Logbook, reporter
@@ -243,6 +244,7 @@ class PSDCA(torch.optim.Optimizer):
                 training resumes from it, and finishes the call that was interrupted.
             iterate: `"last"` ends on the final model, and `"random"` on a recent one at random.
             validation: Held-out rows, in any form that `data` takes, to score after every epoch.
+                A run that stops on held-out rows takes these, and trains on all its own.
         """
         deadline = Deadline.after(max_seconds, spent=self._setup_seconds)
         if until not in (None, "optimum"):
@@ -262,7 +264,7 @@ class PSDCA(torch.optim.Optimizer):
             validation=validation is None,
         )
         with plain_mode(run.model):
-            held_out = None if validation is None else Validation(run.source.other(validation))
+            held_out = None if validation is None else run.source.other(validation)
             self._setup_seconds = 0.0
             file = None
             done = Progress()
@@ -270,17 +272,21 @@ class PSDCA(torch.optim.Optimizer):
                 file = Checkpoint(Path(checkpoint).expanduser().resolve(), run, self)
                 done = file.resume(self._users_settings())
             run.prepare(self._hyperparameters())
-            with self._unscheduled(), reporter(run, progress, writer, self._logbook) as report:
+            with (
+                self._unscheduled(),
+                run.validated_on(held_out),
+                reporter(run, progress, writer, self._logbook) as report,
+            ):
                 result, warning = Fit(
                     run=run,
                     step=self.step,
+                    commit=self._commit,
                     hyperparameters=self._hyperparameters,
                     max_epochs=max_epochs,
                     deadline=deadline,
                     tol=tol,
                     to_optimum=until == "optimum" or tol is not None,
                     ending=ENDINGS[iterate],
-                    validation=held_out,
                     report=report,
                     save=None if file is None else file.save,
                     progress=done,
@@ -424,7 +430,17 @@ class PSDCA(torch.optim.Optimizer):
                 # A head's later epochs each end a pass, which leaves it fitted to the backbone.
                 idle_steps = max(idle_steps - 1, 0)
             state = run.solver.step(problem, run.state, hyperparameters.lr)
+            self._commit(problem, state, idle_steps)
+
+    def _commit(self, problem: Problem, state: State, idle_steps: int = 0) -> None:
+        """`param_groups` follows a solver that chooses its own λ."""
+        run = self._run
+        has_chosen = run.has_chosen_lambdas(problem, state)
+        try:
             run.commit(problem, state, idle_steps)
+        finally:
+            if has_chosen and run.state is state:
+                self.param_groups[0]["lambda1"], self.param_groups[0]["lambda2"] = state.lambdas
 
     def _update_rows(self, rows: Tensor) -> None:
         if not len(rows):
@@ -445,6 +461,8 @@ class PSDCA(torch.optim.Optimizer):
         """The names of those that were passed, or have been changed since."""
         present = _checked(self.param_groups[0])._asdict()
         changed = {name for name, value in present.items() if value != self.defaults[name]}
+        if (present["lambda1"], present["lambda2"]) == self._run.state.chosen_lambdas:
+            changed -= {"lambda1", "lambda2"}
         return self._given | changed
 
     @contextmanager

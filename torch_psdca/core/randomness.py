@@ -48,9 +48,11 @@ def fixed_stream(device: torch.device | str = "cpu") -> torch.Generator:
     return torch.Generator(device).manual_seed(0)
 
 
-def branch(generator: torch.Generator, index: int) -> torch.Generator:
+def branch(
+    generator: torch.Generator, index: int, device: torch.device | None = None
+) -> torch.Generator:
     """One of many independent streams that hang off `generator`, which it leaves as it is."""
-    return stream(generator.initial_seed(), Purpose.RANK, index, generator.device)
+    return stream(generator.initial_seed(), Purpose.RANK, index, device or generator.device)
 
 
 def normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator) -> Tensor:

@@ -19,7 +19,7 @@ class Blocks:
 
     @staticmethod
     def held(parts: Sequence[Any], lengths: Sequence[int] | None = None) -> "Blocks":
-        return Blocks(lengths or [len(part) for part in parts], list(parts).__getitem__)
+        return Blocks(lengths or [len(part) for part in parts], partial(_held, list(parts)))
 
     def __len__(self) -> int:
         return sum(self.lengths)
@@ -49,8 +49,12 @@ class Blocks:
         return Blocks(lengths, self.map_with(rows_of, kept).read)
 
     def whole(self) -> Tensor:
-        parts = list(self)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return joined(list(self))
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """Their rows, one after another. A single part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def tensors_of(block: Any) -> list[Tensor]:
@@ -64,6 +68,10 @@ def rows_of(block: Any, rows: Tensor | slice) -> Any:
 
 
 # These are not closures, so that blocks can be pickled with their optimizer.
+
+
+def _held(parts: list[Any], index: int) -> Any:
+    return parts[index]
 
 
 def _mapped(function: Callable[[Any], Any], read: Callable[[int], Any], index: int) -> Any:

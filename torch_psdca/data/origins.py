@@ -15,30 +15,34 @@ from torch_psdca.data.blocks import tensors_of
 from torch_psdca.data.training_set import TrainingSet, row_hashes
 
 FEWEST_DISTINCT = 50  # Among fewer distinct rows, repeats are taken for real.
+MOST_CONFLICTS = 0.05  # So are they if over this share of the inputs come with several targets.
 
 
-class Copies(NamedTuple):
-    """The place of each distinct row's first copy, and for every row the number of that one."""
+class Distinct(NamedTuple):
+    """Where each distinct value first stands, and every value's number among those."""
 
     firsts: Tensor
-    originals: Tensor
+    numbers: Tensor
 
     @staticmethod
-    def among(input_hashes: Tensor, target_hashes: Tensor) -> "Copies | None":
-        """None if there are none, or if the rows repeat by chance."""
-        rows = len(input_hashes)
-        distinct_inputs = len(input_hashes.unique())
-        if distinct_inputs == rows or distinct_inputs < FEWEST_DISTINCT:
-            return None
-        distinct, groups = (_scrambled(input_hashes) + target_hashes).unique(return_inverse=True)
-        # Inputs that repeat with other targets are real repeats, and show the noise.
-        real_repeats = len(distinct) - distinct_inputs
-        if rows - len(distinct) <= 10 * real_repeats:
-            return None
-        places = torch.arange(rows, device="cpu")
-        firsts = torch.full_like(distinct, rows).scatter_reduce(0, groups, places, "amin")
+    def among(values: Tensor) -> "Distinct":
+        distinct, groups = values.unique(return_inverse=True)
+        places = torch.arange(len(values), device="cpu")
+        firsts = torch.full_like(distinct, len(values)).scatter_reduce(0, groups, places, "amin")
         firsts, order = firsts.sort()
-        return Copies(firsts=firsts, originals=order.argsort()[groups])
+        return Distinct(firsts=firsts, numbers=order.argsort()[groups])
+
+
+def without_copies(input_hashes: Tensor, target_hashes: Tensor) -> Distinct | None:
+    """The distinct rows. None if there are no copies, or if the rows repeat by chance."""
+    inputs = len(input_hashes.unique())
+    if inputs == len(input_hashes) or inputs < FEWEST_DISTINCT:
+        return None
+    rows = Distinct.among(_scrambled(input_hashes) + target_hashes)
+    copies = len(input_hashes) - len(rows.firsts)
+    # Inputs that repeat with other targets are real repeats, and show the noise.
+    conflicts = len(rows.firsts) - inputs
+    return rows if 10 * conflicts < copies and conflicts < MOST_CONFLICTS * inputs else None
 
 
 def with_origins(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
@@ -50,8 +54,10 @@ def with_origins(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
     own_hashes = torch.stack([torch.cat(by_block), row_hashes(rows.loss.targets)])  # type: ignore[arg-type]
     by_rank = ranks.row_holders(own_hashes)
     input_hashes, target_hashes = torch.cat(by_rank, 1)
-    copies = Copies.among(input_hashes, target_hashes)
-    origins = torch.arange(len(input_hashes), device="cpu") if copies is None else copies.originals
+    if without_copies(input_hashes, target_hashes) is None:
+        origins = torch.arange(len(input_hashes), device="cpu")
+    else:
+        origins = Distinct.among(input_hashes).numbers
     lengths = [hashes.shape[1] for hashes in by_rank]
     return replace(rows, origins=origins.split(lengths)[own_rank])
 

@@ -11,7 +11,7 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import Proportional, divided_up
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import Budget
-from torch_psdca.data.origins import Copies
+from torch_psdca.data.origins import without_copies
 from torch_psdca.data.training_set import TrainingSet, row_hashes
 from torch_psdca.losses import RowLoss
 
@@ -50,15 +50,15 @@ def with_copies_merged(rows: TrainingSet) -> TrainingSet:
     """With the copies of a row as its weight. They would pass for a lack of noise."""
     inputs = rows.inputs.whole()
     target_hashes = row_hashes(rows.loss.targets, torch.float64)
-    copies = Copies.among(row_hashes(inputs, torch.float64), target_hashes)
-    if copies is None:
+    distinct = without_copies(row_hashes(inputs, torch.float64), target_hashes)
+    if distinct is None:
         return rows
-    firsts = copies.firsts
+    firsts = distinct.firsts
     count = len(firsts)
 
     def summed_over_copies(values: Tensor) -> Tensor:
         """In the order of the first copies, and with the same mean."""
-        sums = values.new_zeros(count, values.shape[1]).index_add(0, copies.originals, values)
+        sums = values.new_zeros(count, values.shape[1]).index_add(0, distinct.numbers, values)
         return sums * (count / len(rows))
 
     factors = torch.ones_like(rows.shares) if rows.loss.factors is None else rows.loss.factors

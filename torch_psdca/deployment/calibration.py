@@ -18,9 +18,9 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.deployment.predictive import LabelPredictive, Predictive
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.model import MeanFieldNet, standard_outputs
+from torch_psdca.solvers.base import COVERED
 from torch_psdca.training.run import Hyperparameters, Run
 
-COVERED = 0.9  # The noise is set so that a band for this share of the targets holds that share.
 FEWEST_ROWS = 10  # With fewer, not even the largest residual covers that share.
 # The variance rests on so many particles, over √K. More resolve more directions, in a module that
 # grows with their square.
@@ -88,14 +88,17 @@ def predictive(
     if not given.real:
         return result
 
-    if validation is None:
-        response = min(run.solver.response(run.state), MOST_RESPONSE)
-        _calibrate_on_training_rows(result, rows, curvatures / units, response)
-    else:
+    held_out_error = run.solver.held_out_error(run.state)
+    if validation is not None:
         held_out_rows = run.source.other(validation).rows()
         held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)
         widening = (1 + result.variance(held_out.inputs).cpu()).sqrt()
         _calibrate(result, held_out, widening, trust=1)
+    elif held_out_error is not None:
+        _calibrate_on_scaled_residuals(result, rows, held_out_error)
+    else:
+        response = min(run.solver.response(run.state), MOST_RESPONSE)
+        _calibrate_on_training_rows(result, rows, curvatures / units, response)
     return result
 
 
@@ -138,6 +141,17 @@ def _calibrate_on_training_rows(
     widening = (1 - leverage).clamp(min=torch.finfo(rows.inputs.dtype).eps).sqrt()
     if response:  # The leverage misses most of what moving all the particles can fit.
         widening = widening / (UNSEEN * (response - OVERLAP * leverage.mean(0))).exp()
+    _calibrate(result, rows, widening, trust=1 / (1 + response**2))
+
+
+def _calibrate_on_scaled_residuals(
+    result: Predictive, rows: _Scored, held_out_error: Tensor
+) -> None:
+    """Those of the training rows, made as large as the run found errors on held-out rows to be."""
+    own_error = (rows.outputs - rows.targets).abs().quantile(COVERED, dim=0)
+    shrinkage = (own_error / held_out_error.cpu()).nan_to_num(1, posinf=1).clamp(min=1e-6)
+    response = float(shrinkage.log().mean())
+    widening = shrinkage * (1 + result.variance(rows.inputs).cpu()).sqrt()
     _calibrate(result, rows, widening, trust=1 / (1 + response**2))
 
 

@@ -21,6 +21,7 @@ from torch_psdca.evidence.relevance import Evidence
 from torch_psdca.network.model import MeanFieldNet, columns_of, fixed_scale
 from torch_psdca.solvers.automatic import FEWEST_ROWS, ROOM, TRIAL_ROWS, TrialRows, gate_room
 from torch_psdca.solvers.family import Family
+from torch_psdca.solvers.state import Start
 
 # Where a λ is given, no evidence is asked. These are then nλ2/R², and R for each kind of target.
 RIDGE = 1e-2  # Less fits more closely, in more epochs.
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     lambda1: float
     lambda2: float
     work: float = 0.0
+    first_phase: Start = Start()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +124,7 @@ class Selection:
             lambda1=lambda2 / (2 * float(standard.maps.deviation) ** 2),
             lambda2=lambda2,
             work=work * len(self.sample) / self.total,
+            first_phase=Start() if has_fixed_scale else family.first_phase(standard, fit, rows),
         )
 
     def _with_deviations(self, roughly: bool) -> Standard:
@@ -201,10 +204,11 @@ class Selection:
 
     def _trial_rows(self, standard: Standard) -> TrialRows:
         inputs = self._inputs(standard)
-        if not self.family.trial_neuron().closed_form:
-            return TrialRows(sample=self.sample, inputs=inputs, basis=None)
-        basis = leading_directions(inputs).to(inputs)
-        return TrialRows(sample=self.sample, inputs=rotated(inputs, basis), basis=basis)
+        basis = None
+        if self.family.trial_neuron().closed_form:
+            basis = leading_directions(inputs).to(inputs)
+            inputs = rotated(inputs, basis)
+        return TrialRows(sample=self.sample, inputs=inputs, basis=basis, total=self.total)
 
     @cached_property
     def _evidence(self) -> Evidence:

@@ -44,12 +44,14 @@ class EvidenceFit(NamedTuple):
 class TrialRows(NamedTuple):
     """The raw `sample` that settings are chosen on, and its standardised `inputs`.
 
-    With a `basis`, the inputs are in that basis, with a column of ones.
+    With a `basis`, the inputs are in that basis, with a column of ones. The sample stands
+    for a `total` of so many rows.
     """
 
     sample: TrainingSet
     inputs: Tensor
     basis: Tensor | None
+    total: int
 
 
 class Scaled(NamedTuple):

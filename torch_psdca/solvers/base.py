@@ -20,6 +20,8 @@ from torch_psdca.solvers.stopping import Stop
 P = TypeVar("P", bound=Problem, default=Problem)
 S = TypeVar("S", bound=State, default=State)
 
+COVERED = 0.9  # The noise is set so that a band for this share of the targets holds that share.
+
 
 class Counts(NamedTuple):
     """So many particles are `moving`, and the model has `room` for so many in all."""
@@ -113,6 +115,18 @@ class Solver(ABC, Generic[P, S]):
     def predictions(self, problem: P, state: S) -> Tensor:
         """The model's, on this rank's training rows."""
 
+    def mean_loss(self, problem: P, state: S) -> Tensor:
+        """The model's, on the training rows of all ranks."""
+        return problem.mean(problem.loss.value(self.predictions(problem, state)))
+
+    def held_out_error(self, state: S) -> Tensor | None:
+        """For each output, the COVERED quantile of the errors on held-out rows, if it is known."""
+        return None
+
+    def can_replay(self, state: S) -> bool:
+        """Whether a part of the step that gave this state is an iterate too."""
+        return True
+
     def response(self, state: S) -> float:
         """How far the particles' motion makes a prediction follow its target, or 0 if unknown."""
         return 0.0
@@ -126,6 +140,8 @@ class Solver(ABC, Generic[P, S]):
         info = state.info
         if lr < 1:
             return f"lr={lr:g} slows the run down. Set it to 1, or raise max_epochs"
+        if state.phase == "solved":
+            return "Held-out rows are still gaining. Raise max_epochs"
         if state.phase == "travel":
             return "The particles are still on their way to the optimum. Raise max_epochs"
         if state.phase == "pool" and not info.has_plateaued:

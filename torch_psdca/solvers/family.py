@@ -24,6 +24,7 @@ from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.solvers.automatic import EvidenceFit, Scaled, TrialRows
 from torch_psdca.solvers.base import P, S, Solver
 from torch_psdca.solvers.second_run import SecondRun
+from torch_psdca.solvers.state import Start
 from torch_psdca.tables.tensors import Names
 
 
@@ -32,7 +33,8 @@ class Options:
     """The arguments of `PSDCA` that a family either honours or refuses.
 
     Attributes:
-        deadline: That for choosing the settings. The estimators set it.
+        held_out: The share of the rows to stop on, or None to choose it. The estimators set this.
+        deadline: That for choosing the settings. They set this too.
         tuning: Changes to the family's own `Tuning`, for the ablation and the tests.
     """
 
@@ -44,6 +46,7 @@ class Options:
     process_group: "dist.ProcessGroup | None" = None
     shard: str = "particles"
     draws: int | None = None
+    held_out: float | None = None
     deadline: Deadline = field(default_factory=Deadline)
     tuning: Mapping[str, Any] = field(default_factory=dict)
 
@@ -112,6 +115,10 @@ class Family(ABC, Generic[P, S]):
     def bind(self, rows: TrainingSet, standard: Standard | None, basis: Tensor | None) -> P:
         """The problem on these standardised rows, with both λ at 1."""
 
+    def with_validation(self, problem: P, rows: TrainingSet) -> P:
+        """With the user's own held-out rows, standardised, for a phase that stops on such."""
+        return problem
+
     @abstractmethod
     def second_run(
         self, problem: P, rows: TrainingSet, standard: Standard | None, seed: int
@@ -153,6 +160,10 @@ class Family(ABC, Generic[P, S]):
 
     @abstractmethod
     def choose_scale(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Scaled: ...
+
+    def first_phase(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Start:
+        """That of a run whose settings are all automatic. It may go on choosing its λ."""
+        return Start()
 
     # Storing
 

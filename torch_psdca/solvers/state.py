@@ -96,6 +96,11 @@ class State:
         """Whether it holds particles that `Solver.adopt` must take over before the next step."""
         return self.active > 0 and isinstance(self.phase_state, Start)
 
+    @property
+    def chosen_lambdas(self) -> tuple[float, float] | None:
+        """The λ, if the run has chosen them itself."""
+        return None
+
     def map_particles(self, function: Callable[[Tensor], Tensor]) -> Self:
         """With `function` applied to each tensor that has a row for each of a rank's particles."""
         if not self.active:

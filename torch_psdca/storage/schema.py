@@ -166,10 +166,13 @@ def _stored_rows(run: Run) -> list[tuple[str, list[Tensor]]]:
 
 
 def _with_own_rows(run: Run, state: State, saved: list[tuple[str, list[Tensor]]]) -> State:
-    """If the rows lie otherwise than they did, only the particles are kept."""
+    """If the rows lie otherwise than they did, only what holds nothing by row is kept."""
     own = dict(saved).get(run.source.given.digest)
     if not all(run.ranks.row_holders(own is not None)):
-        return replace(state, duals=torch.zeros_like(run.state.duals), phase_state=Start())
+        phase_state = (
+            Start() if records.tensors(state.phase_state, _is_by_row) else state.phase_state
+        )
+        return replace(state, duals=torch.zeros_like(run.state.duals), phase_state=phase_state)
     if not own:
         return state
     return records.with_tensors(state, _is_by_row, map(_copied, own))

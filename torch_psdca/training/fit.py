@@ -1,13 +1,11 @@
 """One call of `fit`: what it does around each epoch of the loop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
 from torch_psdca.core.deadline import Deadline
-from torch_psdca.data.source import Source
-from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.solvers import loop
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
@@ -16,26 +14,6 @@ from torch_psdca.training.endings import LastIterate, Progress
 from torch_psdca.training.record import FitResult, Record
 from torch_psdca.training.reporting import Report
 from torch_psdca.training.run import Hyperparameters, Run
-
-
-class Validation:
-    """Scores a run's model on held-out rows. They are standardised again only when they must be."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._rows: dict[object, TrainingSet] = {}
-
-    def scored(self, run: Run, record: Record) -> Record:
-        backbone_and_standard = run.fingerprint.digest, id(run.standard)
-        if backbone_and_standard not in self._rows:
-            self._rows = {backbone_and_standard: self._source.held_out(run.standard)}
-        rows = self._rows[backbone_and_standard]
-        predictions = rows.predicted(run.model if run.ranks.size == 1 else run.whole_model())
-        return replace(
-            record,
-            validation_loss=rows.mean_loss(predictions),
-            validation_accuracy=rows.accuracy(predictions),
-        )
 
 
 class Ended(NamedTuple):
@@ -58,19 +36,20 @@ class Fit:
 
     Attributes:
         step: Runs an epoch. Its hooks may change the `hyperparameters`, so those are read anew.
+        commit: Makes a state the run's, with any λ that it has chosen.
         to_optimum: Whether to go on past a stop on held-out rows.
         save: Writes a checkpoint, if there is to be one.
     """
 
     run: Run
     step: Callable[[], object]
+    commit: Callable[[Problem, State], None]
     hyperparameters: Callable[[], Hyperparameters]
     max_epochs: int
     deadline: Deadline
     tol: float | None
     to_optimum: bool
     ending: LastIterate
-    validation: Validation | None
     report: Report
     save: Callable[[Progress], None] | None
     progress: Progress
@@ -95,7 +74,7 @@ class Fit:
         problem = self._problem()
         lr = self.hyperparameters().lr
         chosen = self.ending.choose(run.solver, problem, state, self.progress.marks, lr)
-        run.commit(problem, run.solver.finish(problem, chosen, lr))
+        self.commit(problem, run.solver.finish(problem, chosen, lr))
         if self.progress.epochs > epochs_before:
             # The last record is that of the model that the call returns.
             self.history.append(self._record())
@@ -112,7 +91,7 @@ class Fit:
         self.step()
         run.idle_steps = 0
         was_upset = run.verify(self._problem(), self.hyperparameters().lr, self.tol)
-        if was_upset:
+        if was_upset or not run.solver.can_replay(run.state):
             marks = ()
         self._last_epoch = _Cost(seconds=perf_counter() - start, work=run.state.work - state.work)
         self.progress = Progress(epochs=self.progress.epochs + 1, marks=marks)
@@ -149,8 +128,7 @@ class Fit:
         return self.run.problem(self.hyperparameters())
 
     def _record(self) -> Record:
-        record = self.run.record(self._problem())
-        return record if self.validation is None else self.validation.scored(self.run, record)
+        return self.run.scored(self.run.record(self._problem()))
 
     def _ended(self, reason: Stop) -> Ended:
         obstacle = self._obstacle()

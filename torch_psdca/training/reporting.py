@@ -45,9 +45,12 @@ def reporter(
     with progress(shown and leads, desc="PSDCA", unit=" epochs") as bar:
 
         def epoch(record: Record) -> None:
+            held_out = record.validation_loss
             bar.set_postfix_str(
                 f"{record.phase}, gap={record.duality_gap:.1e}, floor={record.gap_floor:.1e}, "
-                f"loss={record.loss:.3g}, particles={record.active_particles}",
+                f"loss={record.loss:.3g}, "
+                + ("" if held_out is None else f"held-out loss={held_out:.3g}, ")
+                + f"particles={record.active_particles}",
                 refresh=False,
             )
             bar.update()

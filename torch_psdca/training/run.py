@@ -1,6 +1,8 @@
 """Keeps a solver's state, the training set and the user's model in step with one another."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training.assumptions import Assumptions
 from torch_psdca.training.context import require_full_precision
 from torch_psdca.training.record import Record
+from torch_psdca.training.validation import Validation
 from torch_psdca.training.writing import Writer
 
 
@@ -46,6 +49,7 @@ class Run:
         basis: The rotation in which `state` holds its positions, or None if there is none (yet).
         idle_steps: The steps left before the next epoch, in a DataLoader's pass.
         past_lambdas: Every pair that the run has had. With the seed, they tell its own checkpoints.
+        validation: The user's own held-out rows, during a fit that has any.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Run:
         self.standard = standard
         self.data = source.checked(rows, standard, family.output_bound(self.scale))
         self.starts_warm = starts_warm
+        self.validation: Validation | None = None
         self.assumptions = Assumptions(family, source.model_columns.names)
         self.past_lambdas: set[tuple[float, float]] = set()
         self.fingerprint = self._present_backbone()
@@ -92,6 +97,14 @@ class Run:
         """Take the rows again, under this standardisation and the backbone as it is."""
         self._take(self.source.rows(), standard, self._present_backbone())
 
+    @contextmanager
+    def validated_on(self, source: Source | None) -> Iterator[None]:
+        self.validation = None if source is None else Validation(source)
+        try:
+            yield
+        finally:
+            self.validation = None
+
     def sample(self, rows: TrainingSet) -> TrainingSet:
         """Of all ranks' rows, in memory."""
         return sample_of_all_ranks(rows, self.family.budget, self.ranks)
@@ -100,7 +113,10 @@ class Run:
 
     def problem(self, hyperparameters: Hyperparameters) -> Problem:
         """The problem on the model's present device and dtype. The state follows it there."""
-        problem = self.bound().with_lambdas(hyperparameters.lambda1, hyperparameters.lambda2)
+        problem = self.bound()
+        if self.validation is not None:
+            problem = self.validation.joined(self.family, problem, self.standard)
+        problem = problem.with_lambdas(hyperparameters.lambda1, hyperparameters.lambda2)
         if self.state.awaits_adoption:  # It was stored while its rows lay otherwise.
             stored = self.state
             adopted = self.solver.adopt(problem, stored, stored.positions, stored.weights)
@@ -145,15 +161,21 @@ class Run:
 
     def commit(self, problem: Problem, state: State, idle_steps: int = 0) -> None:
         """Make `state` the current one, and show it in the model."""
+        standard = self.standard
+        if standard is not None and self.has_chosen_lambdas(problem, state):
+            # A warm start reads them from the model's deviation.
+            problem = problem.with_lambdas(*state.lambdas)
+            standard = standard.changed(deviation=problem.prior_std)
         # Exchanged now, so that a loop may log on one rank alone.
-        loss = self._mean_loss(problem, state) if self.ranks.size > 1 else None
+        loss = self.solver.mean_loss(problem, state) if self.ranks.size > 1 else None
         generator = stream(self.solver.seed, Purpose.UNSEEN_DIRECTIONS, state.epoch, problem.device)
         own_weights = Weights(self.ranks.own(state.weights.log))
 
         def write() -> None:
             own_generator = self.ranks.own_stream(generator)
-            self.writer.write(problem, state.positions, own_weights, self.standard, own_generator)
+            self.writer.write(problem, state.positions, own_weights, standard, own_generator)
             self.past_lambdas.add(problem.lambdas)
+            self.standard = standard
             self.state = state
             self.idle_steps = idle_steps
             self._exchanged_loss = loss
@@ -163,6 +185,10 @@ class Run:
         except BaseException:
             write()  # Ctrl-C must not leave new particles with old weights.
             raise
+
+    def has_chosen_lambdas(self, problem: Problem, state: State) -> bool:
+        """Whether the solver has left the problem's λ on its way to this next state."""
+        return state.lambdas not in (problem.lambdas, self.state.lambdas)
 
     def verify(self, problem: Problem, lr: float, tol: float | None) -> bool:
         """Make any check that is due before a stop. Returns whether it found a fault."""
@@ -194,7 +220,7 @@ class Run:
         state = self.measurable_state(problem)
         loss = self._exchanged_loss
         if loss is None:
-            loss = self._mean_loss(problem, state)
+            loss = self.solver.mean_loss(problem, state)
         both = torch.stack([loss.to(state.duals), state.weights.effective_size])
         mean_loss, sample_size = both.tolist()
         return Record(
@@ -209,6 +235,13 @@ class Run:
             gradient_evaluations=state.work,
             **state.info.further_scalars(),
         )
+
+    def scored(self, record: Record) -> Record:
+        """With the model's scores on the user's held-out rows, if there are any."""
+        if self.validation is None:
+            return record
+        model = self.model if self.ranks.size == 1 else self.whole_model()
+        return self.validation.scored(model, record)
 
     # This rank's particles, and those of all ranks
 
@@ -230,9 +263,6 @@ class Run:
         problem = self.problem(hyperparameters)
         self.assumptions.before_step(problem, self.data, self.state)
         return problem
-
-    def _mean_loss(self, problem: Problem, state: State) -> Tensor:
-        return problem.mean(problem.loss.value(self.solver.predictions(problem, state)))
 
     def _start_warm(self, hyperparameters: Hyperparameters) -> None:
         """Adopt the model's particles, if that was asked for and the run has none."""

@@ -17,6 +17,7 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.settings import Selection, Settings
 from torch_psdca.network.model import columns_of, is_trained, resize
 from torch_psdca.solvers.family import Family
+from torch_psdca.solvers.state import Start
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training.run import Run
@@ -98,6 +99,9 @@ def start(
     run = Run(family, source, rows, settings.standard, seed=seed, starts_warm=starts_warm)
     run.assumptions.expects_fresh_start = warm_start
     run.state = replace(run.state, work=settings.work / ranks.total)
+    if settings.first_phase != Start():  # It holds only for as long as these λ do.
+        lambdas = settings.lambda1, settings.lambda2
+        run.state = replace(run.state, phase_state=settings.first_phase, lambdas=lambdas)
     return run, settings
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_psdca.core import rotation
 from torch_psdca.core.process_group import RowRanks
 from torch_psdca.core.ranks import Ranks
+from torch_psdca.data import origins
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.sample import sample_of_all_ranks
@@ -20,15 +21,18 @@ from torch_psdca.network.neurons import Kind
 from torch_psdca.solvers.automatic import EvidenceFit, Scaled, TrialRows
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.second_run import SecondRun
-from torch_psdca.solvers.solved.cooling import Cooling, held_out_rows
+from torch_psdca.solvers.solved import automatic
+from torch_psdca.solvers.solved.batches.state import Batching, BeforeBatches, Solved
 from torch_psdca.solvers.solved.dynamics import Particles
 from torch_psdca.solvers.solved.hidden import Hidden
 from torch_psdca.solvers.solved.memory import SolvedBudget
 from torch_psdca.solvers.solved.phases import Pooling, Travelling
 from torch_psdca.solvers.solved.problem import SolvedProblem
 from torch_psdca.solvers.solved.solver import SolvedWeights
+from torch_psdca.solvers.solved.split import Rows, Split
 from torch_psdca.solvers.solved.state import SolvedInfo, SolvedState
 from torch_psdca.solvers.solved.tuning import SolvedTuning
+from torch_psdca.solvers.state import Start
 
 # A second run has shorter steps, which show the bias of the first one's. It must also drift less,
 # which shows a slow approach. Either takes more epochs.
@@ -40,6 +44,9 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     records = {  # noqa: RUF012
         "solved_state": SolvedState,
         "solved_info": SolvedInfo,
+        "before_batches": BeforeBatches,
+        "batching": Batching,
+        "solved": Solved,
         "solved_travelling": Travelling,
         "solved_pooling": Pooling,
         "particles": Particles,
@@ -101,29 +108,39 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     ) -> SolvedProblem:
         like = workplace(self.model)
         basis = None if basis is None else basis.to(like)
-        if basis is None:
-            blocks = rows.inputs.map(methodcaller("to", like))
-        else:
-            blocks = rows.inputs.times(basis)
+        blocks = _placed(rows, like, basis)
         no_rows = next(iter(blocks))[:0].clone()
         plan = self.budget.block_plan(len(rows), no_rows.shape[1])
         hidden = Hidden(
             neuron=self.neuron,
-            parts=[_held(blocks, no_rows)] if plan.holds_inputs else blocks,
+            parts=Blocks.held([_held(blocks, no_rows)]) if plan.holds_inputs else blocks,
             like=no_rows,
             basis=basis,
             outputs=self.model.out_features,
-            summed=self.ranks.sum_over_rows,
+            ranks=self.ranks,
             block_size=plan.block_size,
             kept_size=plan.kept_size,
         )
+        loss = rows.loss.to(like)
+        total = sum(self.ranks.row_holders(len(rows)))
+        is_held_out = origins.held_out(
+            rows, self.options.held_out or automatic.held_out_share(total)
+        )
         return SolvedProblem(
             hidden=hidden,
-            loss=rows.loss.to(like),
+            loss=loss,
+            split=Split.without_held_out(hidden, loss).holding_out(is_held_out),
             output_scale=(standard or self.model).scale,
             has_intercept=standard is not None,
-            rows_elsewhere=sum(self.ranks.row_holders(len(rows))) - len(rows),
+            rows_elsewhere=total - len(rows),
         )
+
+    def with_validation(self, problem: SolvedProblem, rows: TrainingSet) -> SolvedProblem:
+        def read() -> Rows:
+            inputs = _placed(rows, problem.like, problem.hidden.basis).whole()
+            return Rows(inputs, rows.loss.to(problem.like))
+
+        return replace(problem, split=problem.split.with_validation(read))
 
     def second_run(
         self, problem: SolvedProblem, rows: TrainingSet, standard: Standard | None, seed: int
@@ -145,12 +162,23 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
 
     def choose_scale(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Scaled:
         hidden = Hidden.held(self.neuron, rows.inputs, rows.basis, self.model.out_features)
+        if self._stops_on_held_out_rows(rows):
+            return Scaled(automatic.for_many_rows(standard, fit, hidden.width, rows.total))
         loss = standard.loss(rows.sample.loss).to(rows.inputs)
-        held = held_out_rows(rows.sample).to(rows.inputs.device)
-        cooling = Cooling(hidden, loss, held, fit)
-        level = cooling.best_level()
-        standard = standard.changed(easing=level.easing)._replace(scale=level.scale(fit))
-        return Scaled(standard, cooling.work)
+        search = automatic.FewRows(fit, hidden, rows.sample, loss)
+        return search.scaled(standard, self.options.deadline)
+
+    def first_phase(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Start:
+        if self._stops_on_held_out_rows(rows):
+            return automatic.plan(fit, standard.scale, rows.total)
+        return Start()
+
+    def _stops_on_held_out_rows(self, rows: TrialRows) -> bool:
+        options = self.options
+        if options.held_out == 0 or options.particle_schedule is not None:
+            return False
+        independent_rows = rows.total / (options.draws or 1)
+        return rows.total >= automatic.MANY_ROWS and independent_rows >= automatic.MANY_ORIGINS
 
     def data_identity(self, source: Source) -> int:
         """No part of the state must follow a row, so the rows may come in any order."""
@@ -160,6 +188,13 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     def position_width(self, inputs: int) -> int:
         intercepts = self.model.out_features
         return super().position_width(inputs) + intercepts
+
+
+def _placed(rows: TrainingSet, like: Tensor, basis: Tensor | None) -> Blocks:
+    """The inputs on the device, and with a column of ones in the basis if there is one."""
+    if basis is None:
+        return rows.inputs.map(methodcaller("to", like))
+    return rows.inputs.times(basis)
 
 
 def _held(blocks: Blocks, like: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Everything in a step is such a sum. So rows in memory, rows on disk and rows on 
 three cases of one thing, and only this file tells them apart.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core import precision
+from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import divided_up
+from torch_psdca.data.blocks import Blocks
 from torch_psdca.network.neurons import Kind
 
 
@@ -33,17 +35,17 @@ class Hidden:
         like: A tensor with no rows, of the inputs' width, dtype and device.
         basis: That of a built-in neuron. The inputs, with a column of ones, and the hidden weights
             are in this basis.
-        summed: Adds up a tensor over the ranks.
+        ranks: Those that share out the rows.
         block_size: The most particles × rows in a block.
         kept_size: The most particles × rows whose features may be kept from one sum to the next.
     """
 
     neuron: Kind
-    parts: Iterable[Tensor]
+    parts: Blocks
     like: Tensor
     basis: Tensor | None
     outputs: int
-    summed: Callable[[Tensor], Tensor] = torch.clone
+    ranks: Ranks
     block_size: int = 2**21
     kept_size: int = 2**27
     bfloat16: bool = field(init=False)
@@ -54,7 +56,14 @@ class Hidden:
     @staticmethod
     def held(neuron: Kind, inputs: Tensor, basis: Tensor | None, outputs: int) -> "Hidden":
         """On a few rows in one process."""
-        return Hidden(neuron=neuron, parts=[inputs], like=inputs[:0], basis=basis, outputs=outputs)
+        return Hidden(
+            neuron=neuron,
+            parts=Blocks.held([inputs]),
+            like=inputs[:0],
+            basis=basis,
+            outputs=outputs,
+            ranks=Ranks(total=0),
+        )
 
     @property
     def width(self) -> int:
@@ -66,10 +75,11 @@ class Hidden:
         """With a `stride`, only every so many of a block's rows have `features`."""
         length = stride * max(1, self.block_size // len(weights))
         start = 0
-        for part in self.parts:
-            for inputs in part.tensor_split(divided_up(len(part), length)):
+        for index in range(len(self.parts.lengths)):
+            part = self.parts.read(index)  # A rank with no rows here must still join each sum.
+            for inputs in part.tensor_split(max(divided_up(len(part), length), 1)):
                 stop = start + len(inputs)
-                yield Block(slice(start, stop), inputs, self._features(weights, inputs[::stride]))
+                yield Block(slice(start, stop), inputs, self.features(weights, inputs[::stride]))
                 start = stop
 
     def sum(self, terms: Iterable[Tensor]) -> Tensor:
@@ -85,14 +95,28 @@ class Hidden:
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
             else:
                 totals = list(parts)
-        flat = self.summed(torch.cat([total.flatten().double() for total in totals]))
-        pieces = flat.split([total.numel() for total in totals])
-        return [piece.view(total.shape) for piece, total in zip(pieces, totals, strict=True)]
+        return self.summed_together(*[total.double() for total in totals])
+
+    def summed(self, values: Tensor) -> Tensor:
+        """Over the ranks."""
+        return self.ranks.sum_over_rows(values)
+
+    def summed_together(self, *tensors: Tensor) -> list[Tensor]:
+        """Each over the ranks, in one exchange."""
+        if not self.ranks.share_rows:
+            return list(tensors)
+        flat = self.summed(torch.cat([values.flatten() for values in tensors]))
+        pieces = flat.split([values.numel() for values in tensors])
+        return [piece.view(values.shape) for piece, values in zip(pieces, tensors, strict=True)]
+
+    def laid_out(self, weights: Tensor) -> Tensor:
+        """In memory, as the products take them fastest."""
+        return weights.contiguous()
 
     def pullback(self, weights: Tensor, block: Block, pulls: Tensor) -> Tensor:
         """The gradient of Σ `pulls`·φ by the hidden weights."""
         if self.basis is None:
-            backward = torch.func.vjp(lambda own: self._features(own, block.inputs), weights)[1]
+            backward = torch.func.vjp(lambda own: self.features(own, block.inputs), weights)[1]
             gradient: Tensor = backward(pulls)[0]
             return gradient
         slopes = self.neuron.built_in("rotation").times_slopes(pulls, block.features)
@@ -100,7 +124,7 @@ class Hidden:
             return (slopes.bfloat16() @ block.inputs.bfloat16()).to(weights.dtype)
         return slopes @ block.inputs
 
-    def _features(self, weights: Tensor, inputs: Tensor) -> Tensor:
+    def features(self, weights: Tensor, inputs: Tensor) -> Tensor:
         if self.basis is None:
             return self.neuron.hidden(weights, inputs)
         return self.neuron.built_in("rotation").activate_(weights @ inputs.T)

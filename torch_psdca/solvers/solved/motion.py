@@ -1,6 +1,5 @@
 """An epoch of the particles' motion, and the solve that starts it."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.problem import require_sound
 from torch_psdca.solvers.solved import dynamics
 from torch_psdca.solvers.solved.dynamics import Particles
-from torch_psdca.solvers.solved.problem import SolvedProblem
+from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
 from torch_psdca.solvers.solved.ridge import FIRST_ITERATIONS, Ridge
 from torch_psdca.solvers.solved.state import Moving, SolvedEpoch, SolvedInfo, SolvedState
 from torch_psdca.solvers.stopping import Drift
@@ -56,7 +55,7 @@ def settle(epoch: SolvedEpoch, state: SolvedState, phase: type[Moving]) -> Solve
     ridge = Ridge(problem, weights)
     solution = ridge.solve(max(iterations, FIRST_ITERATIONS), guess)
     particles = dynamics.settled(ridge, solution, velocity, angle)
-    _require_finite(float(particles.force.sum() + particles.mean_square.sum()))
+    require_finite(float(particles.force.sum() + particles.mean_square.sum()))
     return replace(
         state,
         positions=_positions(problem, particles),
@@ -95,7 +94,7 @@ def move(epoch: SolvedEpoch, state: SolvedState) -> Moved:
         *movement,
     )
     require_sound(gap)
-    _require_finite(gap + fall)
+    require_finite(gap + fall)
 
     positions, weights = epoch.pooled(_positions(problem, particles), state)
     snapshots = torch.cat([particles.predictions[None], before.snapshots])
@@ -176,11 +175,3 @@ def _positions(problem: SolvedProblem, particles: Particles) -> Tensor:
     output_weights = z[:-1] * (len(particles.positions) / problem.scale)
     intercepts = z[-1].expand_as(output_weights)
     return torch.cat([particles.positions, output_weights, intercepts], 1)
-
-
-def _require_finite(value: float) -> None:
-    if not math.isfinite(value):
-        raise RuntimeError(
-            "an epoch met NaN or infinity: the neuron, its gradient or the loss is not finite. The "
-            "model and optimizer keep their last good state"
-        )

@@ -1,15 +1,19 @@
 """The objective, for a neuron with solved output weights."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from torch_psdca.core.rotation import unrotated
+from torch_psdca.data.blocks import Blocks
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.solved.hidden import Hidden
+from torch_psdca.solvers.solved.split import Rows, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +21,13 @@ class SolvedProblem(Problem):
     """A position is a particle's hidden weights, its K output weights, and the K intercepts.
 
     Attributes:
+        split: The same rows, as the mini-batch phase takes them.
         has_intercept: Without one, the intercepts are held at 0.
         rows_elsewhere: The number of rows that other ranks hold.
     """
 
     hidden: Hidden
+    split: Split
     output_scale: float
     has_intercept: bool
     rows_elsewhere: int = 0
@@ -33,6 +39,7 @@ class SolvedProblem(Problem):
         return SolvedProblem(
             hidden=hidden,
             loss=loss,
+            split=Split.without_held_out(hidden, loss),
             output_scale=scale,
             has_intercept=True,
             lambda1=lambda2 / 2,
@@ -54,6 +61,22 @@ class SolvedProblem(Problem):
     def mean(self, values: Tensor) -> Tensor:
         return self.hidden.summed(values.sum(0)) / self.rows
 
+    @cached_property
+    def mean_factor(self) -> Tensor:
+        """That of the loss, on the rows of all ranks."""
+        factors = self.loss.factors
+        return self.loss.targets.new_ones(()) if factors is None else self.mean(factors.mean(1))
+
+    def on(self, rows: Rows) -> "SolvedProblem":
+        """The same on a few of each rank's rows."""
+        count = len(rows.loss)
+        return replace(
+            self,
+            hidden=replace(self.hidden, parts=Blocks.held([rows.inputs])),
+            loss=rows.loss,
+            rows_elsewhere=sum(self.hidden.ranks.row_holders(count)) - count,
+        )
+
     def positions(self, particles: Tensor) -> Tensor:
         """The intercepts start at 0."""
         outputs = self.hidden.outputs
@@ -71,3 +94,11 @@ class SolvedProblem(Problem):
 
     def intercepts(self, positions: Tensor) -> Tensor:
         return positions[:, -self.hidden.outputs :].mean(0)
+
+
+def require_finite(value: float) -> None:
+    if not math.isfinite(value):
+        raise RuntimeError(
+            "an epoch met NaN or infinity: the neuron, its gradient or the loss is not finite. The "
+            "model and optimizer keep their last good state"
+        )

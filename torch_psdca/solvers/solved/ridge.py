@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.core.sizes import divided_up
+from torch_psdca.losses.hessian import Root
 from torch_psdca.solvers.solved.hidden import Block
 from torch_psdca.solvers.solved.problem import SolvedProblem
 
@@ -69,11 +70,11 @@ class Ridge:
         return [block._replace(features=block.features[:, ::stride]) for block in self._kept_blocks]
 
     def predictions(self, z: Tensor) -> Tensor:
-        return torch.cat([self._predict(block, z) for block in self.blocks()])
+        return torch.cat([self.predict(block, z) for block in self.blocks()])
 
     def correlations(self, values: Tensor) -> Tensor:
         """The transpose of `predictions`, summed over all ranks."""
-        return self.hidden.sum(self._correlate(b, values[b.rows]) for b in self.blocks())
+        return self.hidden.sum(self.correlate(b, values[b.rows]) for b in self.blocks())
 
     def energy(self, z: Tensor, predictions: Tensor) -> Tensor:
         """The objective, in nats for each particle."""
@@ -87,34 +88,52 @@ class Ridge:
         if self._kept_blocks is None:  # Each iteration makes the features again, so more rows pay.
             rows *= self.gram_rows
         stride = max(1, self.problem.rows // rows)
+
+        def term(block: Block) -> Tensor:
+            rows_stood_for = len(block.inputs) / block.features.shape[1]
+            return self.gram_of(block, curvature[block.rows][::stride] * rows_stood_for)
+
+        return self.hidden.sum(term(block) for block in self.blocks(stride))
+
+    def gram_of(self, block: Block, row_weights: Tensor) -> Tensor:
+        """One block's term of `gram`."""
+        count = len(self.weights)
         height = divided_up(count, self.strips)
-
-        def term(block: Block) -> tuple[Tensor, Tensor]:
-            features = block.features.contiguous()
-            rows_stood_for = len(block.inputs) / features.shape[1]
-            row_weights = curvature[block.rows][::stride] * rows_stood_for
-            scaled = features * row_weights.to(features.dtype)
-            strips = []
-            for stop in range(height, count + height, height):
-                strip = scaled[stop - height : stop] @ features[:stop].T
-                strips.append(functional.pad(strip, (0, count + 1 - strip.shape[1])))
-            last_row = torch.cat([scaled.sum(1).double(), row_weights.sum()[None]])
-            return torch.cat(strips).double(), last_row * self._constant
-
-        return torch.vstack(self.hidden.sums(term(block) for block in self.blocks(stride)))
+        features = block.features.contiguous()
+        scaled = features * row_weights.to(features.dtype)
+        strips = []
+        for stop in range(height, count + height, height):
+            strip = scaled[stop - height : stop] @ features[:stop].T
+            strips.append(functional.pad(strip, (0, count + 1 - strip.shape[1])))
+        last_row = torch.cat([scaled.sum(1).double(), row_weights.sum()[None]])
+        return torch.vstack([torch.cat(strips).double(), last_row * self._constant])
 
     def factor(self, predictions: Tensor) -> Tensor:
-        """Cholesky factors of a rough Hessian: one for all outputs, unless they weigh apart."""
-        loss = self.problem.loss
-        curvature = loss.curvature(predictions)
-        gram = self.gram(curvature.mean(1))[None]
-        if loss.weighs_outputs_apart:
-            totals = self.hidden.summed(curvature.sum(0))
-            gram = gram * (totals / totals.mean()).nan_to_num(1)[:, None, None]
-        rounding = self.jitter * len(self.weights) ** 0.5 * torch.finfo(self.weights.dtype).eps
-        gram.diagonal(dim1=1, dim2=2).mul_(1 + rounding).add_(self.penalty.T)
-        factor: Tensor = torch.linalg.cholesky_ex(gram).L
+        """Cholesky factors of a rough Hessian."""
+        curvature = self.problem.loss.curvature(predictions)
+        totals = curvature.sum(0)
+        if self.problem.loss.weighs_outputs_apart:
+            totals = self.hidden.summed(totals)
+        hessians = self.hessians(self.gram(curvature.mean(1)), totals, self.penalty, self.jitter)
+        factor: Tensor = torch.linalg.cholesky_ex(hessians).L
         return factor
+
+    def hessians(self, gram: Tensor, totals: Tensor, penalty: Tensor, jitter: float) -> Tensor:
+        """One for all outputs, unless they weigh apart, as their curvatures' `totals` say."""
+        hessians = gram.clone()[None]
+        if self.problem.loss.weighs_outputs_apart:
+            hessians = hessians * (totals / totals.mean()).nan_to_num(1)[:, None, None]
+        rounding = jitter * len(self.weights) ** 0.5 * torch.finfo(self.weights.dtype).eps
+        hessians.diagonal(dim1=1, dim2=2).mul_(1 + rounding).add_(penalty.T)
+        return hessians
+
+    def hessian_times(self, root: Root, direction: Tensor) -> Tensor:
+        """That of the loss alone, whose `root` on each row is given."""
+        terms = (
+            self.correlate(block, root[block.rows].squared(self.predict(block, direction)))
+            for block in self.blocks()
+        )
+        return self.hidden.sum(terms)
 
     def newton(self, z: Tensor, around: Tensor, factor: Tensor, iterations: int) -> Solution:
         """The minimum of the loss's quadratic form `around` some predictions, starting from z.
@@ -129,21 +148,14 @@ class Ridge:
             return slopes[rows] + root[rows].squared(predictions - around[rows])
 
         def loss_gradient(block: Block) -> Tensor:
-            return self._correlate(block, duals(block.rows, self._predict(block, z)))
-
-        def hessian_times(direction: Tensor) -> Tensor:
-            terms = (
-                self._correlate(block, root[block.rows].squared(self._predict(block, direction)))
-                for block in self.blocks()
-            )
-            return self.hidden.sum(terms) + self.penalty * direction
+            return self.correlate(block, duals(block.rows, self.predict(block, z)))
 
         gradient = self.hidden.sum(loss_gradient(block) for block in self.blocks())
         iterates = conjugate_gradients(
-            hessian_times,
+            lambda direction: self.hessian_times(root, direction) + self.penalty * direction,
             -gradient - self.penalty * z,
             start=z,
-            precondition=partial(_preconditioned, factor),
+            precondition=partial(preconditioned, factor),
             # Outputs that the loss does not couple are separate problems.
             axes=(0, 1) if loss.base.coupled else (0,),
         )
@@ -201,18 +213,18 @@ class Ridge:
         mean_square = squares @ output_weights.double().square() / (count * self.problem.rows)
         return (gradient / self.nat).to(self.weights.dtype), mean_square
 
-    def _predict(self, block: Block, z: Tensor) -> Tensor:
+    def predict(self, block: Block, z: Tensor) -> Tensor:
         outputs = z[:-1].T.to(block.features.dtype) @ block.features
         return outputs.T + z[-1] * self._constant
 
-    def _correlate(self, block: Block, values: Tensor) -> Tensor:
+    def correlate(self, block: Block, values: Tensor) -> Tensor:
         by_intercept = values.sum(0, keepdim=True) * self._constant
         by_output = values.T.to(block.features.dtype).contiguous()  # A thin product is faster so.
         by_weights = (by_output @ block.features.T).T
         return torch.cat([by_weights.double(), by_intercept])
 
 
-def _preconditioned(factor: Tensor, residual: Tensor) -> Tensor:
+def preconditioned(factor: Tensor, residual: Tensor) -> Tensor:
     """Solve with one Cholesky `factor` for all outputs, or with one for each."""
     is_shared = len(factor) == 1
     columns = residual[None] if is_shared else residual.T[:, :, None]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch_psdca.core.records import ByRow
 from torch_psdca.solvers.base import Epoch
+from torch_psdca.solvers.solved.batches.state import Batching, Solved
 from torch_psdca.solvers.solved.dynamics import Particles
 from torch_psdca.solvers.solved.problem import SolvedProblem
 from torch_psdca.solvers.solved.tuning import SolvedTuning
@@ -14,9 +15,18 @@ from torch_psdca.solvers.stopping import Drift
 
 @dataclass(frozen=True, kw_only=True)
 class SolvedInfo(Info):
-    """`response` is how far the particles' motion makes a prediction follow its own target."""
+    """What an epoch measured besides.
+
+    Attributes:
+        response: How far the particles' motion makes a prediction follow its own target.
+        held_out_loss: The model's, in a phase that holds out rows.
+    """
 
     response: float = 0.0
+    held_out_loss: float | None = None
+
+    def further_scalars(self) -> dict[str, float]:
+        return {} if self.held_out_loss is None else {"validation_loss": self.held_out_loss}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +57,16 @@ class Moving(PhaseState, ABC):
 @dataclass(frozen=True, kw_only=True)
 class SolvedState(State):
     info: SolvedInfo = SolvedInfo()
-    phase_state: Start | Moving = field(default_factory=Start)
+    phase_state: Start | Batching | Solved | Moving = field(default_factory=Start)
+
+    @property
+    def chosen_lambdas(self) -> tuple[float, float] | None:
+        return self.lambdas if isinstance(self.phase_state, (Batching, Solved)) else None
+
+    @property
+    def batching(self) -> Batching:
+        assert isinstance(self.phase_state, Batching), "the run is in another phase"
+        return self.phase_state
 
     @property
     def moving(self) -> Moving:

@@ -1,8 +1,9 @@
 """The settings of the solver that the benchmarks, the tests and the certificate change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch_psdca.network.sizing import MOST_SNAPSHOTS
+from torch_psdca.solvers.solved.batches.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,11 @@ class SolvedTuning:
         snapshots: The most that the model pools. More move fewer particles, with more bias.
         drift: The most that a run on its plateau drifts, over the variance of its predictions.
         second_run_epochs: The most for the certificate's second run. More bound harder problems.
+        batches: Those of the mini-batch phase.
     """
 
     pace: float = 1.0
     snapshots: int = MOST_SNAPSHOTS
     drift: float = 1.0
     second_run_epochs: int = 400
+    batches: Schedule = field(default_factory=Schedule)

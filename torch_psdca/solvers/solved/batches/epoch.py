@@ -1,0 +1,153 @@
+"""An epoch on mini-batches: the chain's steps, and what held-out rows make of their mean."""
+
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.randomness import branch, normal
+from torch_psdca.core.weights import Weights
+from torch_psdca.solvers.problem import require_sound
+from torch_psdca.solvers.solved.batches.chain import Chain
+from torch_psdca.solvers.solved.batches.network import Network, centred
+from torch_psdca.solvers.solved.batches.scoring import compared, held_out_error, mean_over_ranks
+from torch_psdca.solvers.solved.batches.state import Batching, BeforeBatches
+from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
+from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedInfo, SolvedState
+
+SETTLING = 0.3  # The mean leaves out this share of an epoch's steps, while the chain adapts.
+REMEMBER_EVERY = 3  # Steps. Momentum makes nearer ones alike.
+
+
+def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> SolvedState:
+    """From the model's newest particles, or from the prior's with output weights of 0."""
+    problem = epoch.problem
+    count = min(epoch.tuning.batches.width(problem), epoch.ranks.total)
+    if state.active:
+        positions = state.positions[torch.arange(count, device=problem.device) % state.active]
+    else:
+        draws = normal((count, problem.hidden.width), problem.like, epoch.generator)
+        tails = draws.new_zeros(count, 2 * problem.hidden.outputs)
+        positions = torch.cat([problem.prior_std * draws, tails], 1)
+    network = centred(
+        problem, Network.of(problem, positions), problem.split.probe, rounds=12
+    ).network
+    (positions,) = epoch.ranks.broadcast(network.positions())
+    return replace(
+        state,
+        positions=positions,
+        weights=Weights.equal(count, problem.device),
+        phase_state=Batching(
+            best=positions,
+            best_lambda1=problem.lambda1,
+            chain=positions,
+            lambda1=problem.lambda1,
+            least_lambda1=min(plan.least_lambda1, problem.lambda1),
+        ),
+    )
+
+
+def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedState:
+    """The model becomes the mean of this epoch's steps, unless held-out rows speak against it."""
+    problem = epoch.problem.with_lambdas(last.lambda1, epoch.problem.lambda2)
+    schedule = epoch.tuning.batches
+    pace = min(epoch.lr, 1)
+    probe = problem.split.probe
+    old = Network.of(problem, last.best)
+    old_predictions = old.predictions(problem, probe.inputs)
+    curvature = mean_over_ranks(problem, probe.loss.curvature(old_predictions))
+
+    duals = state.duals.clone()
+    chain = _run_chain(replace(epoch, problem=problem), last, curvature, duals)
+    moving = centred(problem, chain.network, probe)
+    new = centred(problem, chain.mean, probe)
+
+    held_out = problem.split.held_out.inputs
+    new_held_out = new.network.predictions(problem, held_out)
+    old_held_out = old.predictions(problem, held_out)
+    comparison = compared(problem, new_held_out, old_held_out)
+    require_finite(comparison.new_loss)
+    # A warm start's model has seen the held-out rows, so the first epoch need not beat it.
+    is_first = last.epochs == 0
+    is_kept = is_first or comparison.gain > schedule.margin * comparison.standard_error
+    is_idle = not is_first and comparison.gain <= pace * schedule.least_gain * comparison.room
+
+    # These duals were not fitted to the particles as they stand now.
+    old_duals = probe.loss.derivative(old_predictions)
+    gap, floor, loss = epoch.ranks.agreed(
+        problem.on(probe).fenchel_gap(moving.predictions, old_duals),
+        _floor(problem, moving.network, curvature),
+        mean_over_ranks(problem, probe.loss.value(new.predictions if is_kept else old_predictions)),
+    )
+    require_sound(gap)
+    require_finite(gap + loss)
+    # Ranks on unlike processors can round differently, and must not drift apart.
+    moved, mean = epoch.ranks.broadcast(moving.network.positions(), new.network.positions())
+    best = mean if is_kept else last.best
+    best_lambda1 = last.lambda1 if is_kept else last.best_lambda1
+    return replace(
+        state,
+        positions=best,
+        lambdas=(best_lambda1, problem.lambda2),
+        duals=duals if epoch.lr else state.duals,
+        phase_state=Batching(
+            best=best,
+            best_lambda1=best_lambda1,
+            chain=moved,
+            lambda1=max(last.lambda1 * schedule.cooling**pace, last.least_lambda1),
+            least_lambda1=last.least_lambda1,
+            epochs=last.epochs + 1,
+            idle_epochs=last.idle_epochs + pace if is_idle else 0.0,
+            loss=loss,
+            held_out_error=held_out_error(problem, new_held_out if is_kept else old_held_out),
+        ),
+        work=state.work + work(epoch, last),
+        info=SolvedInfo(
+            gap=gap,
+            floor=floor,
+            renewal=pace,
+            held_out_loss=comparison.new_loss if is_kept else comparison.old_loss,
+        ),
+    )
+
+
+def work(epoch: SolvedEpoch, last: Batching) -> float:
+    """That of the next epoch, in gradient evaluations."""
+    problem = epoch.problem
+    schedule = epoch.tuning.batches
+    batch_share = min(schedule.batch_rows(problem) / problem.rows, 1)
+    return schedule.steps(problem, last.epochs) * batch_share * len(last.chain) / epoch.ranks.total
+
+
+def _run_chain(epoch: SolvedEpoch, last: Batching, curvature: Tensor, duals: Tensor) -> Chain:
+    """It writes each row's newest dual to `duals`."""
+    problem = epoch.problem
+    schedule = epoch.tuning.batches
+    split = problem.split
+    batch_rows = schedule.batch_rows(problem)
+    step_size = schedule.step_size * schedule.slowing**last.epochs * min(epoch.lr, 1)
+    # With a row's worth of curvature more, one rare label cannot throw the intercept far.
+    damped_curvature = curvature + problem.mean_factor / batch_rows
+    chain = Chain(problem, Network.of(problem, last.chain), step_size, damped_curvature)
+
+    steps = schedule.steps(problem, last.epochs)
+    own_length = max(round(batch_rows * len(problem.loss) / problem.rows), 1)
+    generator = branch(epoch.generator, epoch.ranks.rank, torch.device("cpu"))
+    batches = islice(split.batches(own_length, steps, generator), steps)
+    for count, (inputs, places) in enumerate(batches):
+        rows_stood_for = len(problem.loss) / len(places)
+        duals[places] = chain.step(inputs, problem.loss[places], rows_stood_for)
+        if count >= SETTLING * steps and count % REMEMBER_EVERY == 0:
+            chain.remember()
+    return chain
+
+
+def _floor(problem: SolvedProblem, network: Network, curvature: Tensor, rows: int = 500) -> Tensor:
+    """What Monte Carlo noise alone would make the gap, by the formula of the later phases."""
+    features = problem.hidden.features(network.hidden_weights, problem.split.probe.inputs[:rows])
+    squares = mean_over_ranks(problem, features.T.square())
+    sizes = problem.scale * network.output_weights
+    mean_square = (squares @ sizes.square()) / len(sizes)
+    noises = (curvature * mean_square).clamp(max=problem.rows * problem.lambda2)
+    return noises.sum() / len(sizes)

@@ -1,0 +1,210 @@
+"""Solves the output weights on all rows, which makes the duals exact for the particles at hand.
+
+The batches' noise kept the chain's output weights from fitting its features closely. Nothing does
+that in an exact solve, so held-out rows first choose how much more ridge makes up for it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.conjugate_gradients import conjugate_gradients
+from torch_psdca.solvers.solved.batches.network import Network
+from torch_psdca.solvers.solved.batches.scoring import held_out_error, mean_over_ranks
+from torch_psdca.solvers.solved.batches.state import Batching, Solved
+from torch_psdca.solvers.solved.hidden import Block
+from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
+from torch_psdca.solvers.solved.ridge import Ridge, preconditioned
+from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedState
+
+TIGHTENINGS = (1, 4, 16, 64, 256)  # The factors on the ridge that are tried, in turn.
+# λ1 takes this power of the factor, and a ReLU's length the rest. The optimum has noise of its own,
+# so with all of it in λ1 it would fit too little.
+LAMBDA_SHARE = 0.25
+PASSES = 3  # The work of a usual solve, in gradient evaluations of its particles.
+
+
+class _Quadratic(NamedTuple):
+    """The loss on some rows around some z: its `value` and `gradient`, and the `predictions`.
+
+    `gram` is Φᵀ·ℓ″·Φ's lower half, with ℓ″ averaged over the outputs. `curvatures` has each
+    output's sum of ℓ″.
+    """
+
+    value: Tensor
+    gradient: Tensor
+    gram: Tensor
+    curvatures: Tensor
+    predictions: Tensor
+    hessian_times: Callable[[Tensor], Tensor]
+
+    def without(self, part: "_Quadratic") -> "_Quadratic":
+        return self._replace(
+            gradient=self.gradient - part.gradient,
+            gram=self.gram - part.gram,
+            hessian_times=lambda z: self.hessian_times(z) - part.hessian_times(z),
+        )
+
+
+class _Choice(NamedTuple):
+    """A factor on the ridge, with the held-out rows' mean `loss` and `predictions` under it."""
+
+    tightening: float
+    loss: float
+    predictions: Tensor
+
+
+class _Solve:
+    """Newton's method, which reads the rows as few times as it can.
+
+    Attributes:
+        passes: Over all rows, so far.
+    """
+
+    iterations = 8  # Of conjugate gradients, where the Gram matrix is not the Hessian.
+    most_steps = 20
+    jitters = (1, 10, 100, 1000, 10_000)
+    least_fall = 0.05  # A step that promises fewer nats is not taken.
+
+    def __init__(self, problem: SolvedProblem, network: Network) -> None:
+        self._problem = problem
+        self._ridge = Ridge(problem, network.hidden_weights)
+        self._start = torch.cat([network.coefficients(problem), network.intercept[None]]).double()
+        self._at_start = _quadratic(self._ridge, self._start, gram=None)
+        self.passes = 1
+
+    def choice(self) -> _Choice:
+        """By one Newton step for each factor, on the training rows alone."""
+        problem = self._problem
+        rows = problem.split.held_out
+        held_out = Ridge(problem.on(rows), self._ridge.weights)
+        training = self._at_start
+        if problem.split.validation is None:
+            training = training.without(_quadratic(held_out, self._start, gram=None))
+        tried: list[_Choice] = []
+        for tightening in TIGHTENINGS:
+            step, _ = self._newton_step(training, self._start, tightening)
+            predictions = held_out.predictions(self._start + step)
+            loss = float(mean_over_ranks(problem, rows.loss.value(predictions)))
+            if tried and not loss < tried[-1].loss:
+                break
+            tried.append(_Choice(tightening=tightening, loss=loss, predictions=predictions))
+        return tried[-1]
+
+    def solution(self, tightening: float) -> tuple[Tensor, Tensor]:
+        """z and its predictions. A step that overshoots is halved."""
+        penalty = tightening * self._ridge.penalty
+        z = self._start
+        here = self._at_start
+        step, fall = self._newton_step(here, z, tightening)
+        for _ in range(self.most_steps):
+            if not fall > self.least_fall * self._ridge.nat:
+                break
+            there = _quadratic(self._ridge, z + step, here.gram)
+            self.passes += 1
+            rise = there.value - here.value + (penalty * step * (z + step / 2)).sum()
+            if self._agreed(rise) < 0:
+                z = z + step
+                here = there
+                step, fall = self._newton_step(here, z, tightening)
+            else:
+                step = step / 2
+                fall = fall / 2
+        return z, here.predictions
+
+    def _newton_step(self, loss: _Quadratic, z: Tensor, tightening: float) -> tuple[Tensor, float]:
+        """With the fall of the objective that it promises."""
+        problem = self._problem
+        penalty = tightening * self._ridge.penalty
+        downhill = -loss.gradient - penalty * z
+        factor = self._factor(loss, penalty)
+        if problem.hidden.outputs == 1 or problem.loss.base.quadratic:
+            step = preconditioned(factor, downhill)
+        else:
+            iterates = conjugate_gradients(
+                lambda direction: loss.hessian_times(direction) + penalty * direction,
+                downhill,
+                precondition=partial(preconditioned, factor),
+            )
+            *_, (step, _) = islice(iterates, self.iterations)
+        return step, self._agreed((step * downhill).sum() / 2)
+
+    def _factor(self, loss: _Quadratic, penalty: Tensor) -> Tensor:
+        """With as little jitter as the rounding in the Gram matrix allows."""
+        for jitter in self.jitters:
+            hessians = self._ridge.hessians(loss.gram, loss.curvatures, penalty, jitter)
+            factor: Tensor
+            factor, failures = torch.linalg.cholesky_ex(hessians)
+            if not failures.any():
+                break
+        return factor
+
+    def _agreed(self, value: Tensor) -> float:
+        (number,) = self._problem.hidden.ranks.agreed(value)
+        return number
+
+
+def solved(
+    epoch: SolvedEpoch, state: SolvedState, batching: Batching, is_over: bool
+) -> SolvedState:
+    problem = epoch.problem.with_lambdas(batching.best_lambda1, epoch.problem.lambda2)
+    network = Network.of(problem, batching.best)
+    solve = _Solve(problem, network)
+    choice = solve.choice()
+    z, predictions = solve.solution(choice.tightening)
+    loss = float(problem.mean(problem.loss.value(predictions)))
+    require_finite(loss)
+
+    # A shorter ReLU needs larger output weights, so the same λ1 holds it back more.
+    on_lambda1 = choice.tightening ** (LAMBDA_SHARE if problem.hidden.neuron.homogeneous else 1)
+    length = (on_lambda1 / choice.tightening) ** 0.5
+    output_weights = z[:-1] * (len(z[:-1]) / (problem.scale * length))
+    network = Network(length * network.hidden_weights, output_weights.to(problem.like), z[-1])
+    (positions,) = epoch.ranks.broadcast(network.positions())
+    return replace(
+        state,
+        positions=positions,
+        lambdas=(on_lambda1 * problem.lambda1, problem.lambda2),
+        duals=problem.loss.derivative(predictions),
+        phase_state=Solved(
+            batching=batching,
+            is_over=is_over,
+            held_out_error=held_out_error(problem, choice.predictions),
+            loss=loss,
+        ),
+        work=state.work + solve.passes * len(positions) / epoch.ranks.total,
+        info=replace(state.info, held_out_loss=choice.loss),
+    )
+
+
+def _quadratic(ridge: Ridge, z: Tensor, gram: Tensor | None) -> _Quadratic:
+    """In one pass over the rows. A `gram` that is given is not made again."""
+    loss = ridge.problem.loss
+    parts = []
+
+    def terms(block: Block) -> tuple[Tensor, ...]:
+        own_loss = loss[block.rows]
+        predictions = ridge.predict(block, z)
+        parts.append(predictions)
+        value = own_loss.value(predictions).sum()
+        gradient = ridge.correlate(block, own_loss.derivative(predictions))
+        curvature = own_loss.curvature(predictions)
+        new_gram = [ridge.gram_of(block, curvature.mean(1))] if gram is None else []
+        return value, gradient, curvature.sum(0), *new_gram
+
+    sums = ridge.hidden.sums(terms(block) for block in ridge.blocks())
+    value, gradient, curvatures, *new_gram = sums
+    predictions = torch.cat(parts)
+    return _Quadratic(
+        value=value,
+        gradient=gradient,
+        gram=new_gram[0] if gram is None else gram,
+        curvatures=curvatures,
+        predictions=predictions,
+        hessian_times=partial(ridge.hessian_times, loss.root(predictions)),
+    )

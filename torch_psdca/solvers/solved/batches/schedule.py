@@ -1,0 +1,55 @@
+"""The sizes of the mini-batch phase, and its rule for stopping."""
+
+import math
+from dataclasses import dataclass
+
+from torch_psdca.core.sizes import Proportional
+from torch_psdca.solvers.solved.problem import SolvedProblem
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Its defaults are for a run on many rows.
+
+    Attributes:
+        particles: For one output and up to so many directions. More fit finer detail, more slowly.
+        batch: Its rows, by all the rows. More make a step's noise and its overhead smaller.
+        gpu_batch: The least on a GPU, which launches would otherwise bound.
+        first_steps: In the first epoch, on up to `base_rows`. Fewer can stop a slow start.
+        growth: Of the steps from one epoch to the next. More sees slower gains, in more time.
+        step_size: How far a step moves a hidden weight, at a prior deviation of 1. More is noisier.
+        slowing: Of the step from one epoch to the next.
+        cooling: The factor on λ1 from one epoch to the next. Less can pass the best λ1.
+        least_gain: An epoch is idle if it takes less than this share off the held-out loss.
+        patience: So many idle epochs in a row end the phase. Fewer can be ended by noise.
+        margin: A newer model is kept if it gains more than so many standard errors.
+    """
+
+    particles: int = 256
+    batch: Proportional = Proportional(1 / 400, least=512, most=2048)  # noqa: RUF009
+    gpu_batch: int = 4096
+    first_steps: int = 80
+    base_rows: int = 30_000
+    growth: float = 1.2
+    step_size: float = 0.08
+    slowing: float = 0.96
+    cooling: float = 0.5**0.5
+    least_gain: float = 0.01
+    patience: int = 2
+    margin: float = -1.0
+
+    def width(self, problem: SolvedProblem) -> int:
+        """Updating the weights is most of a step on wide rows, so those get fewer particles."""
+        narrowing = min(math.sqrt(self.particles / problem.hidden.width), 1)
+        particles = self.particles * narrowing * math.cbrt(problem.hidden.outputs)
+        return 8 * math.ceil(particles / 8)
+
+    def batch_rows(self, problem: SolvedProblem) -> int:
+        """On all ranks together. On wide rows it grows until it outweighs the update."""
+        least = self.gpu_batch if problem.like.is_cuda else 0
+        return max(self.batch.count(problem.rows), problem.hidden.width // 16, least)
+
+    def steps(self, problem: SolvedProblem, epoch: int) -> int:
+        """`epoch` counts from the start of the phase."""
+        for_rows = max(problem.rows / self.base_rows, 1) ** 0.25
+        return int(self.first_steps * for_rows * self.growth**epoch)

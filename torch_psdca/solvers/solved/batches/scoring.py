@@ -1,0 +1,66 @@
+"""Compares models on held-out rows."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_psdca.solvers.base import COVERED
+from torch_psdca.solvers.solved.problem import SolvedProblem
+
+# Gains count against the loss that is left, plus this share of what predicting 0 leaves. Without it
+# a run on rows with no noise would gain for ever.
+NEGLIGIBLE = 1e-3
+
+
+class Comparison(NamedTuple):
+    """Mean losses of a new and an old model, with the `standard_error` of their difference.
+
+    `room` is how far the old one's is above the least that any predictions could reach.
+    """
+
+    new_loss: float
+    old_loss: float
+    standard_error: float
+    room: float
+
+    @property
+    def gain(self) -> float:
+        return self.old_loss - self.new_loss
+
+
+def compared(problem: SolvedProblem, new: Tensor, old: Tensor) -> Comparison:
+    """Of two models' predictions on the held-out rows of all ranks."""
+    loss = problem.split.held_out.loss
+    zeros = torch.zeros_like(new)
+    new_losses = loss.value(new)
+    old_losses = loss.value(old)
+    least_losses = -loss.conjugate(loss.project(zeros))
+    room = old_losses - least_losses + NEGLIGIBLE * (loss.value(zeros) - least_losses)
+    squares = (old_losses - new_losses).square()
+    terms = torch.stack([torch.ones_like(room), new_losses, old_losses, squares, room])
+    count, *sums = problem.hidden.summed(terms.sum(1)).tolist()
+    new_loss, old_loss, mean_square, mean_room = (total / count for total in sums)
+    variance = max(mean_square - (old_loss - new_loss) ** 2, 0)
+    return Comparison(
+        new_loss=new_loss,
+        old_loss=old_loss,
+        standard_error=math.sqrt(variance / count),
+        room=mean_room,
+    )
+
+
+def held_out_error(problem: SolvedProblem, predictions: Tensor) -> Tensor | None:
+    """The size that a share of COVERED of the errors is under, if the targets are like outputs."""
+    targets = problem.split.held_out.loss.targets
+    if targets.shape != predictions.shape:
+        return None
+    errors = torch.cat(problem.hidden.ranks.row_holders((predictions - targets).abs().cpu()))
+    return errors.kthvalue(math.ceil(COVERED * len(errors)), dim=0).values.to(predictions)
+
+
+def mean_over_ranks(problem: SolvedProblem, values: Tensor) -> Tensor:
+    """Of a value for each of some rows, of which every rank has its own number."""
+    count = problem.hidden.summed(values.new_full((), len(values)))
+    return problem.hidden.summed(values.sum(0)) / count

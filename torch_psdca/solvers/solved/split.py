@@ -1,0 +1,115 @@
+"""A rank's rows, split into those that are held out and those that come in random batches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.sizes import divided_up
+from torch_psdca.data.blocks import joined
+from torch_psdca.losses import RowLoss
+from torch_psdca.solvers.solved.hidden import Hidden
+
+PROBED = 4000  # So many training rows measure an epoch's loss and gap. More make them steadier.
+# Rows that are not kept in memory serve so many times each time that they are read. More wait less
+# for the disk, and repeat more.
+USES = 2
+
+
+class Rows(NamedTuple):
+    """Some rows in memory, with their inputs in the form that `Hidden` takes."""
+
+    inputs: Tensor
+    loss: RowLoss
+
+
+class Batch(NamedTuple):
+    """`places` are its rows' numbers among this rank's."""
+
+    inputs: Tensor
+    places: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """Nothing is read until it is needed.
+
+    Attributes:
+        is_held_out: A mask of the rank's rows, on the CPU.
+        validation: Reads the user's own held-out rows. With them, the mask is empty.
+    """
+
+    hidden: Hidden
+    loss: RowLoss
+    is_held_out: Tensor
+    validation: Callable[[], Rows] | None = None
+
+    @staticmethod
+    def without_held_out(hidden: Hidden, loss: RowLoss) -> "Split":
+        nothing = torch.zeros(len(loss), dtype=torch.bool, device="cpu")
+        return Split(hidden=hidden, loss=loss, is_held_out=nothing)
+
+    def holding_out(self, mask: Tensor) -> "Split":
+        """A rank that would be left with no training rows holds out none."""
+        return self if mask.all() else replace(self, is_held_out=mask)
+
+    def with_validation(self, read: Callable[[], Rows]) -> "Split":
+        return replace(self, is_held_out=torch.zeros_like(self.is_held_out), validation=read)
+
+    @cached_property
+    def training_rows(self) -> int:
+        return int((~self.is_held_out).sum())
+
+    @cached_property
+    def held_out(self) -> Rows:
+        return self._gathered[0] if self.validation is None else self.validation()
+
+    @property
+    def probe(self) -> Rows:
+        """Evenly spaced training rows."""
+        return self._gathered[1]
+
+    def batches(self, length: int, count: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Without end, in shuffled passes, within which the batches' errors cancel.
+
+        `count` is how many will be taken. The `generator` is on the CPU.
+        """
+        device = self.hidden.like.device
+        for inputs, places in self._windows(length * count // USES, generator):
+            (training,) = (~self.is_held_out[places]).nonzero(as_tuple=True)
+            places = places.to(device)
+            whole_batches = max(len(training) // length, 1)
+            for _ in range(USES if len(training) else 0):
+                order = training[torch.randperm(len(training), generator=generator, device="cpu")]
+                for rows in order.to(device).split(length)[:whole_batches]:
+                    yield Batch(inputs.index_select(0, rows), places.index_select(0, rows))
+
+    def _windows(self, rows: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Blocks that fit in memory together. They are evenly spaced, as rows may be sorted."""
+        parts = self.hidden.parts
+        room = min(rows, self.hidden.kept_size // (2 * self.hidden.like.shape[1]))
+        windows = divided_up(len(parts.lengths), max(room // max(parts.lengths), 1))
+        places = torch.arange(len(parts), device="cpu").split(list(parts.lengths))
+        while True:
+            for first in torch.randperm(windows, generator=generator, device="cpu").tolist():
+                blocks = range(first, len(places), windows)
+                inputs = joined([parts.read(block) for block in blocks])
+                yield Batch(inputs, joined([places[block] for block in blocks]))
+
+    @cached_property
+    def _gathered(self) -> tuple[Rows, Rows]:
+        """The held-out rows and the probe, in one pass."""
+        training_numbers = (~self.is_held_out).cumsum(0) - 1
+        stride = divided_up(self.training_rows, PROBED)
+        is_probed = ~self.is_held_out & (training_numbers % stride == 0)
+        is_wanted = self.is_held_out | is_probed
+        device = self.hidden.like.device
+        inputs = self.hidden.parts.where(is_wanted).whole()
+
+        def among_wanted(mask: Tensor) -> Rows:
+            return Rows(inputs[mask[is_wanted].to(device)], self.loss[mask.to(device)])
+
+        return among_wanted(self.is_held_out), among_wanted(is_probed)
