@@ -57,14 +57,19 @@ def principal_directions(inputs: Tensor) -> Tensor:
 
 def leading_directions(inputs: Tensor) -> Tensor:
     """The principal ones, without the least of many. Those cost time, and add little."""
+    if min(inputs.shape) < FEWEST_LEADING:
+        return principal_directions(inputs)
     design = functional.pad(inputs, (0, 1), value=1.0)
-    wanted_variance = (1 - DROPPED) * design.square().sum()
-    basis = _sketched_directions(design, wanted_variance)
-    if basis is None:
-        basis = principal_directions(inputs)
-    variances = (design @ basis.to(design)).square().sum(0).flip(0)
+    wanted_variance = (1 - DROPPED) * torch.linalg.vector_norm(design, dim=1).square().mean()
+    span = _span(design, wanted_variance)
+    reduced = design if span is None else design @ span
+    # The directions that are kept lie far above the rounding of the inputs' own dtype.
+    variances, basis = torch.linalg.eigh(reduced.T @ reduced / len(design))
+    variances = variances.flip(0)
     needed = 1 + int((variances.cumsum(0) < wanted_variance).sum())
-    return basis[:, -max(needed, FEWEST_LEADING) :]
+    seen = int((variances > UNSEEN + torch.finfo(design.dtype).eps * variances.sum()).sum())
+    kept: Tensor = basis[:, -min(max(needed, FEWEST_LEADING), seen) :]
+    return kept if span is None else span @ kept
 
 
 def products(blocks: Iterable[Tensor]) -> Tensor:
@@ -79,20 +84,25 @@ def eigenvectors(mean_products: Tensor, least: float = UNSEEN) -> Tensor:
     return kept
 
 
-def _sketched_directions(design: Tensor, wanted_variance: Tensor) -> Tensor | None:
-    """From ever wider random sketches, or None once one would cost as much as the exact way."""
+def _span(design: Tensor, wanted_variance: Tensor) -> Tensor | None:
+    """Fewer directions that hold this variance, or None if all of them cost as little.
+
+    They come from ever wider random sketches, or else are the rows' own span.
+    """
     generator = fixed_stream()
     width = 3 * FEWEST_LEADING // 2
-    while 2 * width < min(design.shape):
+    span: Tensor
+    while 4 * width < min(design.shape):  # A sketch takes four products with the rows.
         draws = torch.randn(len(design), width, generator=generator, device="cpu").to(design)
         span = torch.linalg.qr(design.T @ draws).Q
         span = torch.linalg.qr(design.T @ (design @ span)).Q
-        sketch = design @ span
-        if sketch.square().sum() > wanted_variance:
-            basis: Tensor = span.double() @ eigenvectors(_gram([sketch.double()]) / len(design))
-            return basis
-        width = 3 * width // 2
-    return None
+        if (design @ span).square().sum() > len(design) * wanted_variance:
+            return span
+        width *= 2
+    if len(design) >= design.shape[1]:
+        return None
+    span = torch.linalg.qr(design.T).Q
+    return span
 
 
 def _gram(parts: Iterable[Tensor]) -> Tensor:

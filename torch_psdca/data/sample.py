@@ -70,6 +70,23 @@ def with_copies_merged(rows: TrainingSet) -> TrainingSet:
     )
 
 
+def evenly_spaced(rows: int, most: int) -> Tensor:
+    """A mask of up to so many."""
+    taken_before = torch.arange(rows + 1, device="cpu") * min(most, rows) // rows
+    return taken_before.diff() > 0
+
+
+def part_of(sample: TrainingSet, taken: Tensor) -> TrainingSet:
+    """The rows in this mask."""
+    shares = sample.shares[taken]
+    return TrainingSet(
+        inputs=sample.inputs.where(taken),
+        loss=sample.loss[taken],
+        weights=shares / shares.mean(),
+        origins=None if sample.origins is None else sample.origins[taken],
+    )
+
+
 def _most_rows(budget: Budget) -> int:
     if budget.limit is None:
         return int(SAMPLED.most)
@@ -80,14 +97,13 @@ def _most_rows(budget: Budget) -> int:
 
 def _own_part(rows: TrainingSet, count: int) -> _Part:
     taken = torch.randperm(len(rows), generator=fixed_stream(), device="cpu") < count
-    inputs = rows.inputs if count >= len(rows) else rows.inputs.where(taken)
-    loss = rows.loss[taken]
+    part = part_of(rows, taken)
     return _Part(
-        inputs=inputs.whole(),
-        targets=loss.targets,
-        factors=loss.factors,
-        shares=rows.shares[taken] / rows.shares[taken].mean(),
-        origins=None if rows.origins is None else rows.origins[taken],
+        inputs=part.inputs.whole(),
+        targets=part.loss.targets,
+        factors=part.loss.factors,
+        shares=part.shares,
+        origins=part.origins,
     )
 
 

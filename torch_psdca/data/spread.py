@@ -7,8 +7,10 @@ one outlier, however many rows hold it.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_psdca.core.sizes import at_once
 
@@ -17,9 +19,8 @@ from torch_psdca.core.sizes import at_once
 INPUT_FENCE = 4.0
 TARGET_FENCE = 20.0
 TAIL = 0.1  # The share of the distinct values at each end that may be outliers.
-RARE = (
-    0.02  # A column that leaves its usual value in a smaller share of rows is scaled as for this.
-)
+# A column that leaves its usual value in a smaller share of rows is scaled as for this.
+RARE = 0.02
 
 
 class Spread(NamedTuple):
@@ -41,45 +42,65 @@ def of_targets(values: Tensor, weights: Tensor) -> Spread:
 
 
 def _in_parts(values: Tensor, weights: Tensor, fence: float) -> Spread:
-    parts = [_measure(part, weights, fence) for part in values.split(at_once(len(values)), dim=1)]
+    columns = values.T.split(at_once(8 * len(values)))  # Such parts stay in the cache.
+    parts = [_measure(part.contiguous(), weights[:, 0], fence) for part in columns]
     return Spread(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _measure(values: Tensor, weights: Tensor, fence: float) -> Spread:
-    median = values.nanmedian(0).values.nan_to_num().double()
-    offsets = (values - median).nan_to_num()
+    """`values` is `[columns, n]`."""
+    median = _sorted(values).gather(1, _middle(values)).nan_to_num()
+    offsets = (values - median).nan_to_num_(0, torch.inf, -torch.inf)
     rounding = 4 * torch.finfo(values.dtype).eps * median.abs()
-    offsets = offsets.where(offsets.abs() > rounding, 0)
+    offsets.masked_fill_(offsets.abs() <= rounding, 0)
 
-    ordered = offsets.sort(0).values
-    highest = _highest(ordered, fence)
-    lowest = -_highest(-ordered.flip(0), fence)
-    is_ordinary = (offsets >= lowest) & (offsets <= highest)
-    counts = is_ordinary & ~values.isnan()
+    lowest, highest = _ordinary_range(_sorted(offsets), fence)
+    is_outlier = (offsets < lowest) | (offsets > highest)
+    is_left_out = is_outlier | values.isnan()
 
-    shares = weights.where(counts, 0)
-    shares = shares / shares.sum(0).clamp(min=1e-300)
-    mean = (shares * offsets).sum(0)
-    deviations = (offsets - mean).where(counts, 0)
-    variance = (shares * deviations.square()).sum(0)
-    unusual_share = shares.where(offsets != 0, 0).sum(0)
-    variance = variance / (unusual_share / RARE).clamp(1e-12, 1)
+    offsets = offsets.masked_fill_(is_outlier, 0).double()
+    total = ((~is_left_out).double() @ weights).clamp(min=1e-300)
+    mean = offsets @ weights / total
+    unusual_share = offsets.sign().abs_() @ weights / total
+    deviations = offsets.sub_(mean[:, None]).masked_fill_(is_left_out, 0).abs_()
+    variance = deviations.square() @ weights / total
     return Spread(
-        centre=median + mean,
-        spread=variance.sqrt(),
-        farthest=deviations.abs().amax(0),
-        has_outliers=~is_ordinary.all(0),
+        centre=median[:, 0] + mean,
+        spread=(variance / (unusual_share / RARE).clamp(1e-12, 1)).sqrt(),
+        farthest=deviations.amax(1),
+        has_outliers=is_outlier.any(1),
     )
 
 
-def _highest(ordered: Tensor, fence: float) -> Tensor:
-    """The highest value of each sorted column that is no outlier, or infinity if none is one."""
-    gaps_above = ordered.diff(dim=0, append=ordered[-1:])
-    rises = (gaps_above > 0).long()
-    ranks = rises.cumsum(0) - rises  # Among the distinct values.
-    tail = TAIL * ranks[-1]
-    # A value's range reaches down to the start of the lower tail, which may hold outliers too.
-    ranges = ordered - ordered.where(ranks >= tail.floor(), torch.inf).amin(0)
-    may_be_last = ranks >= ranks[-1] - tail.ceil()
-    is_last = may_be_last & (ranges > 0) & (gaps_above > fence * ranges)
-    return ordered.where(is_last, torch.inf).amin(0)
+def _sorted(values: Tensor) -> Tensor:
+    """Each row, with NaN last. NumPy takes a tenth of PyTorch's time."""
+    return torch.from_numpy(np.sort(values.numpy()))
+
+
+def _middle(values: Tensor) -> Tensor:
+    """The place of each row's lower median, once it is sorted."""
+    present = values.shape[1] - values.isnan().count_nonzero(1)
+    return (present[:, None] - 1).clamp(min=0) // 2
+
+
+def _ordinary_range(ordered: Tensor, fence: float) -> tuple[Tensor, Tensor]:
+    """The lowest and highest value of each sorted row that is no outlier, or an infinity."""
+    gaps = ordered.diff()
+    ranks = functional.pad((gaps > 0).cumsum(1, dtype=torch.int32), (1, 0))  # Among the distinct.
+    last_rank = ranks[:, -1:]
+    tail = TAIL * last_rank
+
+    def at_rank(rank: Tensor) -> Tensor:
+        return ordered.gather(1, torch.searchsorted(ranks, rank.int()))
+
+    # A value's range reaches to the start of the other tail, which may hold outliers too.
+    below = ordered[:, :-1]
+    ranges = below - at_rank(tail.floor())
+    is_last = (below >= at_rank(last_rank - tail.ceil())) & (ranges > 0) & (gaps > fence * ranges)
+    above = ordered[:, 1:]
+    ranges = at_rank(last_rank - tail.floor()) - above
+    is_first = (above <= at_rank(tail.ceil())) & (ranges > 0) & (gaps > fence * ranges)
+
+    lowest = functional.pad(above.where(is_first, -torch.inf), (0, 1), value=-torch.inf)
+    highest = functional.pad(below.where(is_last, torch.inf), (0, 1), value=torch.inf)
+    return lowest.amax(1, keepdim=True), highest.amin(1, keepdim=True)

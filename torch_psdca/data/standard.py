@@ -77,7 +77,10 @@ class Standard(NamedTuple):
 
     def sharing(self, inputs: Tensor) -> "Standard":
         """With one spread for all these inputs. A rare one would be blown up by its own."""
-        variance, centre = torch.var_mean(inputs.double(), 0, correction=0)
+        offsets = inputs - inputs[0]  # This keeps the digits under a large offset.
+        mean_offset = offsets.mean(0)
+        centre = inputs[0].double() + mean_offset
+        variance = offsets.sub_(mean_offset).double().square_().mean(0)
         factor = (self.maps.input_spread.norm() * variance.sum().rsqrt()).nan_to_num(1, posinf=1)
         spread = factor * variance.sqrt() if variance.any() else self.maps.input_spread
         return self.changed(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
-from torch_psdca.data.sample import with_copies_merged
+from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.deployment.predictive import LabelPredictive, Predictive
@@ -22,6 +22,8 @@ from torch_psdca.solvers.base import COVERED
 from torch_psdca.training.run import Hyperparameters, Run
 
 FEWEST_ROWS = 10  # With fewer, not even the largest residual covers that share.
+# Where held-out rows have given the size of the noise, so many rows give the band its shape.
+SHAPING_ROWS = 2500
 # The variance rests on so many particles, over √K. More resolve more directions, in a module that
 # grows with their square.
 PARTICLES = 512
@@ -68,6 +70,9 @@ def predictive(
     particles = _fair_sample(model, run.family.integrated_parameters, hyperparameters)
     backbone = None if run.source.backbone is None else _copied(run.source.backbone)
     sample = run.sample(run.source.rows())
+    held_out_error = run.solver.held_out_error(run.state)
+    if held_out_error is not None:
+        sample = part_of(sample, evenly_spaced(len(sample), SHAPING_ROWS))
     rows = _Scored.of(with_copies_merged(sample), run, model, were_trained_on=True)
     # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
     rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
@@ -88,7 +93,6 @@ def predictive(
     if not given.real:
         return result
 
-    held_out_error = run.solver.held_out_error(run.state)
     if validation is not None:
         held_out_rows = run.source.other(validation).rows()
         held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)

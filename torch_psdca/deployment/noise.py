@@ -63,7 +63,8 @@ class NoiseShape(nn.Module):
 
     def _draw_hidden(self, rows: Tensor, groups: Tensor) -> None:
         """All groups of columns count alike. The noise may follow one that the mean ignores."""
-        variance, centre = torch.var_mean(rows, 0, correction=0)
+        centre = rows.mean(0)
+        variance = (rows - centre).square_().mean(0).where((rows != rows[0]).any(0), 0)
         by_group = groups.bincount(variance)
         factors = (by_group * by_group.count_nonzero()).rsqrt().nan_to_num(0, 0)[groups]
         draws = torch.randn(self.hidden.shape, generator=fixed_stream(), device="cpu").double()

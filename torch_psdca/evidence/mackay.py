@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.evidence.relevance import LEAST_RIDGE
@@ -45,7 +46,12 @@ class _Regression(NamedTuple):
 
 
 def mackay(
-    neuron: Kind, rows: TrialRows, loss: RowLoss, outputs: int, most_dimensions: float
+    neuron: Kind,
+    rows: TrialRows,
+    loss: RowLoss,
+    outputs: int,
+    most_dimensions: float,
+    deadline: Deadline,
 ) -> EvidenceFit:
     """For a `neuron` with output weights. The ridge grows until the fit has `most_dimensions`."""
     hidden = Hidden.held(neuron, rows.inputs, rows.basis, outputs)
@@ -85,6 +91,8 @@ def mackay(
         # With little signal the update creeps upwards, so its steps double, up to a factor of e³.
         speed = 2 * speed if 0 < last_change < 2 * change else 1
         ridge = min(ridge * math.exp(min(speed * change, 3)), largest_ridge)
+        if deadline.has_passed:
+            break
 
     offset = float(constant.abs().max())
     has_offset = loss.base.on_labels and offset > 0

@@ -76,8 +76,11 @@ def _for_numbers(standard: Standard, inputs: Tensor, shares: Tensor) -> Standard
 
 def _for_groups(standard: Standard, inputs: Tensor, shares: Tensor, groups: Tensor) -> Standard:
     """Each group of encoded inputs, such as a column's levels, counts as one number would."""
-    centre = (shares * inputs).mean(0)
-    deviations = (shares * (inputs - centre).square()).mean(0).sqrt()
+    weights = (shares[:, 0] / len(shares)).to(inputs)
+    offsets = inputs - inputs[0]  # So an input that never varies has a deviation of exactly 0.
+    mean_offset = weights @ offsets
+    centre = inputs[0].double() + mean_offset
+    deviations = (weights @ offsets.sub_(mean_offset).square_()).sqrt().double()
     variances = groups.bincount(deviations.square())
     # A rare flag or level has little variance, and must not be blown up to a variance of 1.
     units = variances.clamp(min=0.5).sqrt()[groups].where(deviations > 0, 0)

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.losses import RowLoss
@@ -27,6 +29,37 @@ class _Surprise(NamedTuple):
     unexplained: float
 
 
+class Effort(NamedTuple):
+    """How closely the deviations are fitted.
+
+    Attributes:
+        steps: Of Adam, at this `rate`. More let a column fall further.
+        even_share: This share of the variance is spread evenly afterwards, so that weak columns can
+            still be learnt.
+    """
+
+    steps: int
+    rate: float
+    particles: int
+    even_share: float
+
+    @staticmethod
+    def for_few_rows(columns: int, on_labels: bool) -> "Effort":
+        """An even share has useless columns fitted too, so beyond a few it falls as their square.
+
+        For labels it stays, since their quadratic form misses more.
+        """
+        few_columns = 8
+        fade = 1 if on_labels else min(few_columns / columns, 1) ** 2
+        return Effort(steps=30, rate=0.3, particles=TRIAL_PARTICLES, even_share=0.05 * fade)
+
+    @staticmethod
+    def for_many_rows(rows: int) -> "Effort":
+        """All the rows can tell much that a trial's few cannot, so more is left to training."""
+        even_share = min(0.05 * math.sqrt(rows / TRIAL_ROWS), 0.3)
+        return Effort(steps=12, rate=0.4, particles=TRIAL_PARTICLES // 2, even_share=even_share)
+
+
 class Evidence:
     """For a `neuron` with output weights, on rows with this loss. It depends on no seed.
 
@@ -34,20 +67,16 @@ class Evidence:
     common, and one for the ridge.
     """
 
-    steps = 30  # More let a column fall further.
-    rate = 0.3  # Adam's.
     # The logarithms' own prior is a Student's t. A wider one drops useless and weak columns, and
     # fewer degrees of freedom let a few columns stand out more.
     prior_width = 0.6
     prior_freedom = 2.0
     most_common = 1.4  # Beyond this common logarithm, the neurons are all steps.
-    # This share of the variance is spread evenly afterwards, so that weak columns can still be
-    # learnt. Useless ones are then fitted too, so beyond a few columns the share falls as their
-    # square. For labels it stays, since their quadratic form misses more.
-    even_share = 0.05
-    few_columns = 8
 
-    def __init__(self, neuron: Kind, loss: RowLoss, outputs: int, device: torch.device) -> None:
+    def __init__(
+        self, neuron: Kind, loss: RowLoss, outputs: int, device: torch.device, effort: Effort
+    ) -> None:
+        self._effort = effort
         self._neuron = neuron
         self._on_labels = loss.base.on_labels
         slopes = loss.derivative(best_constant(loss, outputs).expand(len(loss), -1))
@@ -57,15 +86,16 @@ class Evidence:
         varying = responses[:, responses.any(0)]
         self._responses = varying / varying.square().mean(0).sqrt()
 
-    def gain(self, old: Tensor, new: Tensor) -> float:
-        """Of the log evidence, from the `old` inputs to the `new`."""
-        before = self._surprise(old)
-        gain = before.nats - self._surprise(new).nats
+    def gain(self, old: Tensor, new: Tensor, factors: Tensor | None = None) -> float:
+        """Of the log evidence, from the `old` inputs to the `new`, times any `factors`."""
+        before = self._surprise(old, old.new_ones(old.shape[1]))
+        factors = new.new_ones(new.shape[1]) if factors is None else factors.to(new)
+        gain = before.nats - self._surprise(new, factors).nats
         # For labels the quadratic form overstates it, and more so if little is left to explain.
         return gain * before.unexplained**2 if self._on_labels else gain
 
-    def deviations(self, inputs: Tensor, groups: Tensor, columns: int, steps: int) -> Tensor:
-        """A factor for each input. The `groups` of inputs come from so many `columns`."""
+    def deviations(self, inputs: Tensor, groups: Tensor, steps: int, deadline: Deadline) -> Tensor:
+        """A factor for each input. Those of one of the `groups` share it."""
         groups = groups.to(inputs.device)
         variances = inputs.square().mean(0)
         logs = inputs.new_zeros(int(groups.max()) + 3, requires_grad=True)
@@ -85,6 +115,8 @@ class Evidence:
         generator = fixed_stream()
         adam = torch.optim.Adam([logs], betas=(0.7, 0.95), foreach=False)
         for step in range(steps):
+            if deadline.has_passed:
+                break
             with torch.enable_grad():
                 features, responses = self._draw(inputs, generator, factors(even_share=0))
                 ridge = (2 * logs[ridge_index].double() - 1).exp() + LEAST_RIDGE * len(features)
@@ -96,24 +128,25 @@ class Evidence:
                 objective = surrogate + self._prior_surprise(logs[:ridge_index])
                 (logs.grad,) = torch.autograd.grad(objective, logs)
             # The rate falls to zero over the second half of the steps.
-            adam.param_groups[0]["lr"] = self.rate * min(1, 2 * (1 - step / steps))
+            adam.param_groups[0]["lr"] = self._effort.rate * min(1, 2 * (1 - step / steps))
             adam.step()
-        fade = 1 if self._on_labels else min(self.few_columns / columns, 1) ** 2
-        return factors(self.even_share * fade).detach().cpu()
+        return factors(self._effort.even_share).detach().cpu()
 
     def _prior_surprise(self, logs: Tensor) -> Tensor:
         """Twice the negative log density, up to a constant."""
         scaled = logs.square() / (self.prior_freedom * self.prior_width**2)
         return (self.prior_freedom + 1) * scaled.log1p().sum()
 
-    def _surprise(self, inputs: Tensor) -> _Surprise:
-        features, responses = self._draw(inputs, fixed_stream(), factors=1.0)
+    def _surprise(self, inputs: Tensor, factors: Tensor) -> _Surprise:
+        features, responses = self._draw(inputs, fixed_stream(), factors)
         rows = len(features)
-        left, singular_values, _ = torch.linalg.svd(features.double(), full_matrices=False)
-        eigenvalues = singular_values**2
+        features = features.double()
+        eigenvalues, directions = torch.linalg.eigh(features.T @ features)
+        eigenvalues = eigenvalues.clamp(min=0)
+        correlations = directions.T @ (features.T @ responses)
         three_a_decade = torch.logspace(0, 9, 28, device="cpu").to(eigenvalues)
         ridges = LEAST_RIDGE * rows * three_a_decade[:, None]
-        explained = (eigenvalues / (eigenvalues + ridges)) @ (left.T @ responses).square()
+        explained = (eigenvalues + ridges).reciprocal() @ correlations.square()
         misfits = (responses.square().sum(0) - explained).clamp(min=1e-300)
         log_volumes = (eigenvalues / ridges).log1p().sum(1, keepdim=True)
         # The noise of labels is known, and that of real targets is at its likeliest.
@@ -124,14 +157,20 @@ class Evidence:
         return _Surprise(nats=float(surprises[best]), unexplained=unexplained)
 
     def _draw(
-        self, inputs: Tensor, generator: torch.Generator, factors: Tensor | float
+        self, inputs: Tensor, generator: torch.Generator, factors: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Centred features of unit variance, `[rows, particles]`, and their rows' responses."""
         order = torch.randperm(len(inputs), generator=generator, device="cpu")
         rows = order[:TRIAL_ROWS].to(inputs.device)
         hidden_width = self._neuron.num_parameters(inputs.shape[1], 1) - 1
-        draws = torch.randn((TRIAL_PARTICLES, hidden_width), generator=generator, device="cpu")
-        features = self._neuron.hidden(draws.to(inputs), inputs[rows] * factors).T
+        shape = (self._effort.particles, hidden_width)
+        draws = torch.randn(shape, generator=generator, device="cpu").to(inputs)
+        inputs = inputs.index_select(0, rows)
+        if self._neuron.closed_form:  # Its weights are fewer than the rows.
+            draws = draws * functional.pad(factors, (0, 1), value=1.0)
+        else:
+            inputs = inputs * factors
+        features = self._neuron.hidden(draws, inputs).T
         roots = self._root_weights[rows].to(inputs)
         centre = (roots.square().T @ features) / roots.square().sum()
         features = roots * (features - centre)

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch_psdca.core.rotation import leading_directions, rotated
 from torch_psdca.data.level_means import CrossFit
 from torch_psdca.data.memory import workplace
-from torch_psdca.data.sample import with_copies_merged
+from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import WIDE
 from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured
-from torch_psdca.evidence.relevance import Evidence
+from torch_psdca.evidence.relevance import Effort, Evidence
 from torch_psdca.network.model import MeanFieldNet, columns_of, fixed_scale
 from torch_psdca.solvers.automatic import FEWEST_ROWS, ROOM, TRIAL_ROWS, TrialRows, gate_room
 from torch_psdca.solvers.family import Family
@@ -33,13 +33,19 @@ DECISIVE = 5.0
 
 
 class Settings(NamedTuple):
-    """`work` is what choosing them took, in single-particle gradients on all rows."""
+    """What was chosen.
+
+    Attributes:
+        work: What choosing them took, in single-particle gradients on all rows.
+        basis: The directions to train in, if the family's are known already.
+    """
 
     standard: Standard | None
     lambda1: float
     lambda2: float
     work: float = 0.0
     first_phase: Start = Start()
+    basis: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +116,16 @@ class Selection:
         fresh = self._plain if has_fixed_scale else self._with_deviations(roughly=kept is not None)
         standard = self._kept_or(fresh, kept)
         rows = self._trial_rows(standard)
-        loss = standard.changed(output_weight=1).loss(self.sample.loss).to(rows.inputs)
+        loss = standard.changed(output_weight=1).loss(rows.sample.loss).to(rows.inputs)
         outputs = self._model.out_features
-        fit = mackay(family.trial_neuron(), rows, loss, outputs, family.most_dimensions())
+        fit = mackay(
+            family.trial_neuron(),
+            rows,
+            loss,
+            outputs,
+            family.most_dimensions(),
+            family.options.deadline,
+        )
         work = 0.0
         if standard is fresh and not has_fixed_scale:
             weighted = standard.changed(output_weight=fit.output_weights)
@@ -125,6 +138,7 @@ class Selection:
             lambda2=lambda2,
             work=work * len(self.sample) / self.total,
             first_phase=Start() if has_fixed_scale else family.first_phase(standard, fit, rows),
+            basis=None if self.from_backbone else family.directions_of_trial(rows),
         )
 
     def _with_deviations(self, roughly: bool) -> Standard:
@@ -132,11 +146,13 @@ class Selection:
         if len(self.sample) < FEWEST_ROWS:
             return self._plain
         standard, groups = self._grouped()
+        if self.family.trial_neuron().homogeneous and not groups.any():
+            return standard  # One factor for all would change nothing.
         inputs = self._inputs(standard)
-        has_little_to_choose = self.family.trial_neuron().homogeneous and not groups.any()
-        steps = Evidence.steps // 3 if roughly or has_little_to_choose else Evidence.steps
-        factors = self._evidence.deviations(inputs, groups, self._model.in_features, steps)
-        gain = self._evidence.gain(inputs, inputs * factors.to(inputs))
+        steps = self._effort.steps // 3 if roughly else self._effort.steps
+        deadline = self.family.options.deadline.for_share(0.5)
+        factors = self._evidence.deviations(inputs, groups, steps, deadline)
+        gain = self._evidence.gain(inputs, inputs, factors)
         return standard.stretched(factors) if gain > DECISIVE else standard
 
     def _grouped(self) -> tuple[Standard, Tensor]:
@@ -207,14 +223,27 @@ class Selection:
         basis = None
         if self.family.trial_neuron().closed_form:
             basis = leading_directions(inputs).to(inputs)
-            inputs = rotated(inputs, basis)
-        return TrialRows(sample=self.sample, inputs=inputs, basis=basis, total=self.total)
+        sample = self.sample
+        if self.family.has_many_rows(self.total):  # Training corrects a rough ridge.
+            taken = evenly_spaced(len(sample), TRIAL_ROWS * 3 // 2)
+            sample = part_of(sample, taken)
+            inputs = inputs[taken.to(inputs.device)]
+        inputs = inputs if basis is None else rotated(inputs, basis)
+        return TrialRows(sample=sample, inputs=inputs, basis=basis, total=self.total)
 
     @cached_property
     def _evidence(self) -> Evidence:
         loss = self._plain.loss(self.sample.loss)
         device = workplace(self._model).device
-        return Evidence(self.family.trial_neuron(), loss, self._model.out_features, device)
+        return Evidence(
+            self.family.trial_neuron(), loss, self._model.out_features, device, self._effort
+        )
+
+    @cached_property
+    def _effort(self) -> Effort:
+        if self.family.has_many_rows(self.total):
+            return Effort.for_many_rows(self.total)
+        return Effort.for_few_rows(self._model.in_features, self.sample.loss.base.on_labels)
 
     def _inputs(self, standard: Standard) -> Tensor:
         return standard.apply(self.sample).inputs.whole().to(workplace(self._model))

@@ -67,8 +67,8 @@ class Standardisation(nn.Module):
         return self.standardised(rows if self.encoding is None else self.encoding(rows))
 
     def standardised(self, encoded: Tensor) -> Tensor:
-        offsets = encoded - self.input_centre[0] - self.input_centre[1]
-        return offsets.clamp(-self.input_bound, self.input_bound) * self.input_factor
+        offsets = (encoded - self.input_centre[0]).sub_(self.input_centre[1])
+        return offsets.clamp_(-self.input_bound, self.input_bound).mul_(self.input_factor)
 
     def lookups(self, matrix: Tensor) -> Lookups:
         """From extended cells to their standardised inputs, with a last 1, times the `matrix`."""

@@ -150,6 +150,14 @@ class Family(ABC, Generic[P, S]):
     def trial_neuron(self) -> Kind:
         """The neuron, with output weights, whose random features the evidence is taken on."""
 
+    def has_many_rows(self, rows: int) -> bool:
+        """Whether a run with automatic settings on so many goes on choosing them as it trains."""
+        return False
+
+    def directions_of_trial(self, rows: TrialRows) -> Tensor | None:
+        """What `directions` would give, if the trial has found that already."""
+        return None
+
     def most_dimensions(self) -> float:
         """The effective dimensions that the particles can fit."""
         return float("inf")

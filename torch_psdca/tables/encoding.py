@@ -65,12 +65,14 @@ class Encoding(nn.Module):
         values = self.numbers(cells)
         parts = [damped(values)]
         if len(self.ramp_number):
-            rises = (values[:, self.ramp_number] - self.ramp_start) * self.ramp_slope
-            parts.append(rises.clamp(0, 1))
+            places = self.ramp_number.expand(values.shape[0], -1)
+            rises = values.gather(1, places).sub_(self.ramp_start).mul_(self.ramp_slope)
+            parts.append(rises.clamp_(0, 1))
         if len(self.flag_column):
             parts.append(cells[:, self.flag_column].isnan().to(values.dtype))
         if len(self.level_column):
-            parts.append((cells[:, self.level_column] == self.level_code).to(values.dtype))
+            codes = cells.gather(1, self.level_column.expand(cells.shape[0], -1))
+            parts.append((codes == self.level_code).to(values.dtype))
         return torch.cat(parts, 1)
 
     def columns(self) -> Tensor:

@@ -98,6 +98,7 @@ def start(
     starts_warm = warm_start and (kept is None or keeps_standard)
     run = Run(family, source, rows, settings.standard, seed=seed, starts_warm=starts_warm)
     run.assumptions.expects_fresh_start = warm_start
+    run.basis = settings.basis
     run.state = replace(run.state, work=settings.work / ranks.total)
     if settings.first_phase != Start():  # It holds only for as long as these λ do.
         lambdas = settings.lambda1, settings.lambda2

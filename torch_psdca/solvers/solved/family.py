@@ -160,25 +160,28 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     def trial_neuron(self) -> Kind:
         return self.neuron
 
+    def directions_of_trial(self, rows: TrialRows) -> Tensor | None:
+        return None if rows.basis is None else rows.basis.cpu()
+
     def choose_scale(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Scaled:
         hidden = Hidden.held(self.neuron, rows.inputs, rows.basis, self.model.out_features)
-        if self._stops_on_held_out_rows(rows):
+        if self.has_many_rows(rows.total):
             return Scaled(automatic.for_many_rows(standard, fit, hidden.width, rows.total))
         loss = standard.loss(rows.sample.loss).to(rows.inputs)
         search = automatic.FewRows(fit, hidden, rows.sample, loss)
         return search.scaled(standard, self.options.deadline)
 
     def first_phase(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Start:
-        if self._stops_on_held_out_rows(rows):
+        if self.has_many_rows(rows.total):
             return automatic.plan(fit, standard.scale, rows.total)
         return Start()
 
-    def _stops_on_held_out_rows(self, rows: TrialRows) -> bool:
+    def has_many_rows(self, rows: int) -> bool:
         options = self.options
         if options.held_out == 0 or options.particle_schedule is not None:
             return False
-        independent_rows = rows.total / (options.draws or 1)
-        return rows.total >= automatic.MANY_ROWS and independent_rows >= automatic.MANY_ORIGINS
+        independent_rows = rows / (options.draws or 1)
+        return rows >= automatic.MANY_ROWS and independent_rows >= automatic.MANY_ORIGINS
 
     def data_identity(self, source: Source) -> int:
         """No part of the state must follow a row, so the rows may come in any order."""

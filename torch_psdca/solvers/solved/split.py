@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torch_psdca.core.sizes import divided_up
 from torch_psdca.data.blocks import joined
+from torch_psdca.data.sample import evenly_spaced
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.solved.hidden import Hidden
 
-PROBED = 4000  # So many training rows measure an epoch's loss and gap. More make them steadier.
+PROBED = 2000  # So many training rows measure an epoch's loss and gap. More make them steadier.
 # Rows that are not kept in memory serve so many times each time that they are read. More wait less
 # for the disk, and repeat more.
 USES = 2
@@ -60,10 +61,6 @@ class Split:
         return replace(self, is_held_out=torch.zeros_like(self.is_held_out), validation=read)
 
     @cached_property
-    def training_rows(self) -> int:
-        return int((~self.is_held_out).sum())
-
-    @cached_property
     def held_out(self) -> Rows:
         return self._gathered[0] if self.validation is None else self.validation()
 
@@ -102,9 +99,8 @@ class Split:
     @cached_property
     def _gathered(self) -> tuple[Rows, Rows]:
         """The held-out rows and the probe, in one pass."""
-        training_numbers = (~self.is_held_out).cumsum(0) - 1
-        stride = divided_up(self.training_rows, PROBED)
-        is_probed = ~self.is_held_out & (training_numbers % stride == 0)
+        is_probed = ~self.is_held_out
+        is_probed[~self.is_held_out] = evenly_spaced(int(is_probed.sum()), PROBED)
         is_wanted = self.is_held_out | is_probed
         device = self.hidden.like.device
         inputs = self.hidden.parts.where(is_wanted).whole()
