@@ -30,6 +30,7 @@ from torch_psdca.solvers.families import family_of
 from torch_psdca.solvers.family import Options
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
+from torch_psdca.solvers.stopping import Stop
 from torch_psdca.storage import schema
 from torch_psdca.storage.agreement import require_one_problem_on_all_ranks
 from torch_psdca.storage.checkpoint import Checkpoint
@@ -247,6 +248,7 @@ class PSDCA(torch.optim.Optimizer):
                 A run that stops on held-out rows takes these, and trains on all its own.
         """
         deadline = Deadline.after(max_seconds, spent=self._setup_seconds)
+        deadline = min(deadline, self._run.family.options.deadline)
         if until not in (None, "optimum"):
             raise ValueError(f'until must be None or "optimum", got {until!r}')
         max_epochs = count("max_epochs", max_epochs)
@@ -494,6 +496,15 @@ class PSDCA(torch.optim.Optimizer):
             hyperparameters = self._hyperparameters()
             run = self._run.present(hyperparameters)
             return run.record(run.problem(hyperparameters))
+
+
+def so_far(optimizer: PSDCA) -> FitResult:
+    """For a first call of `fit` that was interrupted."""
+    state = optimizer._run.state
+    reason = Stop.INTERRUPTED.value
+    return FitResult(
+        converged=False, reason=reason, epochs=state.epoch, gap=state.info.gap, history=[]
+    )
 
 
 def with_options(**options: Any) -> type[PSDCA]:

@@ -7,7 +7,7 @@ from time import perf_counter
 from torch_psdca.arguments import positive
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Deadline:
     """By default there is none."""
 

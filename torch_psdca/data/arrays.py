@@ -2,14 +2,18 @@
 
 import math
 import zlib
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sizes import at_once
+from torch_psdca.core.sparse import FEWEST_SPARSE, Inputs, SparseRows, dense
 from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.network.model import MeanFieldNet, columns_of
+from torch_psdca.network.neurons import kind_of
 from torch_psdca.network.standardisation import exact_dtype
 from torch_psdca.tables.tensors import as_tensor, require_finite
 
@@ -29,6 +33,8 @@ def checked_labels(y: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
 
 def checked_inputs(x: Blocks, model: MeanFieldNet | None, is_streamed: bool = False) -> Blocks:
     """CPU copies, `[rows, d]`. With no model, x keeps its form. Streamed rows are not kept."""
+    if not is_streamed and x.is_sparse:
+        return _checked_sparse(x.whole(), model)
     starts = [place.start for place in x.places()]
     parts = map(partial(_checked, model), x, starts)
     if is_streamed:
@@ -46,12 +52,7 @@ def _checked(model: MeanFieldNet | None, x: Any, first: int) -> Any:
     if model is None:
         require_finite(x, "x", torch.float32, first)
         return x.to("cpu", copy=True)
-    if math.prod(x.shape[1:]) != model.in_features:
-        raise ValueError(
-            f"x has shape {list(x.shape)}, which is {math.prod(x.shape[1:])} features a row, "
-            f"but the model has in_features={model.in_features}. If layers come before the model, "
-            "pass them as backbone. The rows must not differ in width"
-        )
+    _require_width(x, model)
     # The model may be made double later, or take off an offset, so no digit is dropped yet.
     dtype = exact_dtype(x.dtype, model.particles.dtype)
     copy = x.to("cpu").to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -60,6 +61,33 @@ def _checked(model: MeanFieldNet | None, x: Any, first: int) -> Any:
     present = inputs.nan_to_num(0, math.inf, math.inf) if may_be_missing else inputs
     require_finite(present, "x", model.particles.dtype, first)
     return inputs
+
+
+def _checked_sparse(x: SparseRows, model: MeanFieldNet | None) -> Blocks:
+    """They are kept sparse. Where training needs them dense, a block is made so as it is read."""
+    x = x.to("cpu")
+    if model is None:
+        require_finite(x, "x", torch.float32)
+        return Blocks.held(x.split(at_once(x.width))).map(dense)
+    _require_width(x, model)
+    x = replace(x, values=x.values.to(exact_dtype(x.dtype, model.particles.dtype), copy=True))
+    is_encoded = columns_of(model).kinds is not None
+    present = replace(x, values=x.values.nan_to_num(0, math.inf, math.inf)) if is_encoded else x
+    require_finite(present, "x", model.particles.dtype)
+    neuron = kind_of(model.neuron)
+    takes_sparse = neuron.closed_form and neuron.has_output_weights and not is_encoded
+    if takes_sparse and min(x.shape) >= FEWEST_SPARSE:
+        return Blocks.held([x])
+    return Blocks.held(x.split(min(BLOCK, at_once(x.width)))).map(dense)
+
+
+def _require_width(x: Inputs, model: MeanFieldNet) -> None:
+    if math.prod(x.shape[1:]) != model.in_features:
+        raise ValueError(
+            f"x has shape {list(x.shape)}, which is {math.prod(x.shape[1:])} features a row, "
+            f"but the model has in_features={model.in_features}. If layers come before the model, "
+            "pass them as backbone. The rows must not differ in width"
+        )
 
 
 def _checksum(block: Any) -> int:

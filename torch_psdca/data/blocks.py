@@ -6,13 +6,14 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from torch_psdca.core.sparse import Inputs, SparseRows, joined
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """`read` maps a block's number to its rows: a tensor, or a backbone's keyword arguments."""
+    """`read` maps a block's number to its rows: `Inputs`, or a backbone's keyword arguments."""
 
     lengths: Sequence[int]
     read: Callable[[int], Any]
@@ -32,6 +33,10 @@ class Blocks:
         ends = pairwise(accumulate(self.lengths, initial=0))
         return [slice(start, stop) for start, stop in ends if stop > start]
 
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(next(iter(self)), SparseRows)
+
     def map(self, function: Callable[[Any], Any]) -> "Blocks":
         return Blocks(self.lengths, partial(_mapped, function, self.read))
 
@@ -48,16 +53,13 @@ class Blocks:
         lengths = [int(mask.sum()) for mask in kept.split(list(self.lengths))]
         return Blocks(lengths, self.map_with(rows_of, kept).read)
 
-    def whole(self) -> Tensor:
+    def whole(self) -> Any:
         return joined(list(self))
 
 
-def joined(parts: list[Tensor]) -> Tensor:
-    """Their rows, one after another. A single part is not copied."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
 def tensors_of(block: Any) -> list[Tensor]:
+    if isinstance(block, SparseRows):
+        return [block.starts, block.columns, block.values]
     return list(block.values()) if isinstance(block, dict) else [block]
 
 
@@ -87,5 +89,5 @@ def _mapped_with(
     return function(read(index), shares[index])
 
 
-def _affine(matrix: Tensor, rows: Tensor) -> Tensor:
-    return torch.addmm(matrix[-1], rows.to(matrix), matrix[:-1])
+def _affine(matrix: Tensor, rows: Inputs) -> Tensor:
+    return (rows.to(matrix) @ matrix[:-1]).add_(matrix[-1])

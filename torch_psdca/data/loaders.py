@@ -15,6 +15,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset
 
 from torch_psdca.core.sizes import divided_up
+from torch_psdca.core.sparse import is_sparse
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.generators import generators_restored
 from torch_psdca.data.indices import dataset_indices
@@ -111,6 +112,8 @@ class Reader:
             raise ValueError("x and y must each have one entry a row, not a single number")
         rows = x.shape[0]
         length = self.stream_length(rows)
+        if is_sparse(x):  # A copy of it is small.
+            length = None
         if length is None:
             blocks = Blocks.held([self.columns.codes(x, "x")])
         else:
@@ -207,7 +210,7 @@ class Reader:
         return _Batch(x=x, y=_column(y, "y"), items=len(batch))
 
 
-def _sliced(columns: Columns, x: Any, length: int, index: int) -> Tensor:
+def _sliced(columns: Columns, x: Any, length: int, index: int) -> Any:
     by_place = getattr(x, "iloc", x)
     return columns.codes(by_place[index * length : (index + 1) * length], "x")
 

@@ -5,13 +5,12 @@ copies of a row, as a join leaves them.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
-from torch_psdca.data.blocks import tensors_of
 from torch_psdca.data.training_set import TrainingSet, row_hashes
 
 FEWEST_DISTINCT = 50  # Among fewer distinct rows, repeats are taken for real.
@@ -50,8 +49,8 @@ def with_origins(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
     own_rank = ranks.rank if ranks.share_rows else 0
     if rows.origins is not None:  # They are draws.
         return replace(rows, origins=rows.origins * ranks.size + own_rank)
-    by_block = [sum(map(row_hashes, tensors_of(block))) for block in rows.inputs]
-    own_hashes = torch.stack([torch.cat(by_block), row_hashes(rows.loss.targets)])  # type: ignore[arg-type]
+    own_inputs = rows.inputs.map(_block_hashes).whole()
+    own_hashes = torch.stack([own_inputs, row_hashes(rows.loss.targets)])
     by_rank = ranks.row_holders(own_hashes)
     input_hashes, target_hashes = torch.cat(by_rank, 1)
     if without_copies(input_hashes, target_hashes) is None:
@@ -70,6 +69,11 @@ def held_out(rows: TrainingSet, share: float) -> Tensor:
 def folds(rows: TrainingSet, count: int) -> Tensor:
     """For each row one of so many. They do not follow which rows are held out."""
     return (count * _lots(~_origins(rows))).long()
+
+
+def _block_hashes(block: Any) -> Tensor:
+    parts = block.values() if isinstance(block, dict) else [block]
+    return torch.stack([row_hashes(part) for part in parts]).sum(0)
 
 
 def _origins(rows: TrainingSet) -> Tensor:

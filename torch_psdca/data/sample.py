@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import Proportional, divided_up
+from torch_psdca.core.sparse import Inputs, joined
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.origins import without_copies
@@ -21,7 +22,7 @@ SAMPLED = Proportional(1, least=500, most=8000)  # Rows, by those that a memory 
 class _Part(NamedTuple):
     """One rank's sample. A user's loss need not pickle, so it is not sent."""
 
-    inputs: Tensor
+    inputs: Inputs
     targets: Tensor
     factors: Tensor | None
     shares: Tensor
@@ -36,13 +37,13 @@ def sample_of_all_ranks(rows: TrainingSet, budget: Budget, ranks: Ranks) -> Trai
     loss = RowLoss(
         rows.loss.base,
         targets=torch.cat([part.targets for part in parts]),
-        factors=_joined([part.factors for part in parts]),
+        factors=_of_all([part.factors for part in parts]),
     )
     return TrainingSet(
-        inputs=Blocks.held([torch.cat([part.inputs for part in parts])]),
+        inputs=Blocks.held([joined([part.inputs for part in parts])]),
         loss=loss,
         weights=torch.cat([part.shares for part in parts]),
-        origins=_joined([part.origins for part in parts]),
+        origins=_of_all([part.origins for part in parts]),
     )
 
 
@@ -107,7 +108,7 @@ def _own_part(rows: TrainingSet, count: int) -> _Part:
     )
 
 
-def _joined(parts: list[Tensor | None]) -> Tensor | None:
+def _of_all(parts: list[Tensor | None]) -> Tensor | None:
     """All ranks have such a tensor, or none has."""
     present = [part for part in parts if part is not None]
     return torch.cat(present) if present else None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
+from torch_psdca.core.sparse import Inputs, moments
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.level_means import CrossFit, cross_fit
 from torch_psdca.data.training_set import TrainingSet
@@ -77,10 +78,7 @@ class Standard(NamedTuple):
 
     def sharing(self, inputs: Tensor) -> "Standard":
         """With one spread for all these inputs. A rare one would be blown up by its own."""
-        offsets = inputs - inputs[0]  # This keeps the digits under a large offset.
-        mean_offset = offsets.mean(0)
-        centre = inputs[0].double() + mean_offset
-        variance = offsets.sub_(mean_offset).double().square_().mean(0)
+        centre, variance = moments(inputs)
         factor = (self.maps.input_spread.norm() * variance.sum().rsqrt()).nan_to_num(1, posinf=1)
         spread = factor * variance.sqrt() if variance.any() else self.maps.input_spread
         return self.changed(
@@ -179,5 +177,5 @@ class _Encoded(Blocks):
         return products.map(methodcaller("to", matrix.device))
 
 
-def _inputs(maps: Standardisation, rows: Tensor) -> Tensor:
+def _inputs(maps: Standardisation, rows: Inputs) -> Inputs:
     return maps.inputs(rows).to(maps.input_factor)

@@ -1,6 +1,7 @@
 """The rows that a run trains on, with the loss and the weights that go with them."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import at_once
+from torch_psdca.core.sparse import Inputs, SparseRows
 from torch_psdca.data.arrays import sample_weights
 from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.data.memory import workplace
@@ -124,16 +126,20 @@ def digest(tensors: Iterable[Tensor]) -> str:
     return result.hexdigest()
 
 
-def row_hashes(rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def row_hashes(rows: Inputs, dtype: torch.dtype = torch.float32) -> Tensor:
     """An int64 for each row, from its bits in this dtype. Checkpoints depend on the formula."""
-    rows = rows.reshape(len(rows), -1)
-    words = rows.shape[1] * dtype.itemsize // torch.int32.itemsize
-    factors = torch.randint(2**62, (words,), generator=fixed_stream(), device="cpu")
-    hashes = []
-    for part in rows.split(at_once(8 * words)):  # Such parts stay in the cache.
-        numbers = part.to(dtype).nan_to_num(1e-30)  # A NaN can have many patterns of bits.
-        hashes.append(numbers.contiguous().view(torch.int32).long().mul_(factors).sum(1))
-    return torch.cat(hashes)
+    shape = (math.prod(rows.shape[1:]), dtype.itemsize // torch.int32.itemsize)
+    factors = torch.randint(2**62, shape, generator=fixed_stream(), device="cpu")
+
+    def bits(numbers: Tensor) -> Tensor:
+        numbers = numbers.to(dtype).nan_to_num(1e-30)  # A NaN can have many patterns of bits.
+        return numbers.contiguous().view(torch.int32).long()
+
+    if isinstance(rows, SparseRows):  # A zero adds nothing, so the dense rows have these hashes.
+        by_entry = (bits(rows.values[:, None]) * factors[rows.columns]).sum(1)
+        return by_entry.new_zeros(len(rows)).index_add_(0, rows.rows, by_entry)
+    parts = rows.reshape(len(rows), -1).split(at_once(8 * factors.numel()))  # They fit the cache.
+    return torch.cat([bits(part).mul_(factors.flatten()).sum(1) for part in parts])
 
 
 def training_set(

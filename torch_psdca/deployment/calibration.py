@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.sparse import Inputs, SparseRows, beside
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
 from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
@@ -36,7 +37,7 @@ UNSEEN = 1.25  # A factor on the rest of it, for fluctuations too slow for a win
 class _Scored(NamedTuple):
     """Standardised rows, with the model's outputs on them and their targets."""
 
-    inputs: Tensor
+    inputs: Inputs
     outputs: Tensor
     targets: Tensor
     loss: RowLoss
@@ -89,7 +90,7 @@ def predictive(
         units = torch.full_like(curvatures[0], rows.loss.mean_factor)
     ridge = len(rows.inputs) * hyperparameters.lambda2
     result.whitening.copy_(_whitening(result, rows.inputs, curvatures, ridge))
-    result.whitening.mul_((units / rows_per_sampled).sqrt().to(rows.inputs)[:, None, None])
+    result.whitening.mul_((units / rows_per_sampled).sqrt().to(particles)[:, None, None])
     if not given.real:
         return result
 
@@ -123,7 +124,7 @@ def _fair_sample(model: MeanFieldNet, integrated: int, hyperparameters: Hyperpar
     return particles
 
 
-def _whitening(result: Predictive, inputs: Tensor, curvatures: Tensor, ridge: float) -> Tensor:
+def _whitening(result: Predictive, inputs: Inputs, curvatures: Tensor, ridge: float) -> Tensor:
     """The inverse Cholesky factor of Φᵀ·ℓ″·Φ + ridge, for each output."""
     identity = torch.eye(len(result.particles), dtype=torch.float64, device="cpu")
     gram = ridge * identity.repeat(curvatures.shape[1], 1, 1)
@@ -167,8 +168,8 @@ def _calibrate(result: Predictive, rows: _Scored, widening: Tensor, trust: float
             f"predictive needs at least {FEWEST_ROWS} rows to calibrate on, but got {count}"
         )
     sizes = (rows.outputs - rows.targets).abs() / widening
-    described = torch.cat([rows.inputs.cpu().double(), rows.outputs], 1)
-    scores = sizes / result.shape.fit(described, _groups(result.model), sizes, trust)
+    described = beside(rows.inputs.to("cpu").to(torch.float64), rows.outputs)
+    scores = sizes / result.shape.fit(described, _groups(result.model, described), sizes, trust)
     # The root mean square would be the likeliest σ, but heavy tails make its intervals too wide.
     # A new row falls under the k-th of n scores with a chance of k/(n + 1).
     half_width = scores.quantile((COVERED * (count + 1) - 1) / (count - 1), dim=0)
@@ -178,10 +179,12 @@ def _calibrate(result: Predictive, rows: _Scored, widening: Tensor, trust: float
     result.noise.copy_(noise.clamp(min=torch.finfo(result.noise.dtype).tiny))
 
 
-def _groups(model: MeanFieldNet) -> Tensor:
+def _groups(model: MeanFieldNet, rows: Inputs) -> Tensor:
     """For each standardised input its column, and then a group for each output."""
     maps = model.standardisation
-    if maps is None or maps.encoding is None:
+    if isinstance(rows, SparseRows):  # A rare column must not count as much as a common one.
+        columns = torch.zeros(model.in_features, dtype=torch.int64, device="cpu")
+    elif maps is None or maps.encoding is None:
         columns = torch.arange(model.in_features, device="cpu")
     else:
         columns = maps.encoding.columns().cpu()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.sparse import dense
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.network.model import (
@@ -51,7 +52,8 @@ class _Imitation:
 
     def __init__(self, model: MeanFieldNet, rows: TrainingSet, generator: torch.Generator) -> None:
         self._neuron = kind_of(model.neuron).built_in("compress")
-        inputs, weights = self._with_blends(rows.inputs.whole().double(), rows.shares, generator)
+        inputs = dense(rows.inputs.whole()).double()
+        inputs, weights = self._with_blends(inputs, rows.shares, generator)
         outputs = standard_outputs(model, inputs.to(model.particles)).cpu().double()
         self._root_weights = (weights / weights.sum()).sqrt()
         self._wanted = self._root_weights * outputs

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.sparse import Inputs, moments
 
 
 class NoiseShape(nn.Module):
@@ -28,11 +29,11 @@ class NoiseShape(nn.Module):
         self.register_buffer("last", like.new_zeros(self.units + 1, outputs))
         self.register_buffer("limits", like.new_zeros(2, outputs))
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Inputs) -> Tensor:
         logs = self._activations(rows) @ self.last[:-1] + self.last[-1]
         return logs.clamp(self.limits[0], self.limits[1]).exp()
 
-    def fit(self, rows: Tensor, groups: Tensor, sizes: Tensor, trust: float) -> Tensor:
+    def fit(self, rows: Inputs, groups: Tensor, sizes: Tensor, trust: float) -> Tensor:
         """To the residuals' `sizes`. Returns each row's factor, had it been left out.
 
         Residuals that the model has mostly fitted get less `trust` than 1, which evens the factors.
@@ -61,10 +62,9 @@ class NoiseShape(nn.Module):
         least, most = self.limits.cpu().double()
         return torch.clamp(trust * left_out, least, most).exp()
 
-    def _draw_hidden(self, rows: Tensor, groups: Tensor) -> None:
+    def _draw_hidden(self, rows: Inputs, groups: Tensor) -> None:
         """All groups of columns count alike. The noise may follow one that the mean ignores."""
-        centre = rows.mean(0)
-        variance = (rows - centre).square_().mean(0).where((rows != rows[0]).any(0), 0)
+        centre, variance = moments(rows)
         by_group = groups.bincount(variance)
         factors = (by_group * by_group.count_nonzero()).rsqrt().nan_to_num(0, 0)[groups]
         draws = torch.randn(self.hidden.shape, generator=fixed_stream(), device="cpu").double()
@@ -72,7 +72,7 @@ class NoiseShape(nn.Module):
         biases = draws[-1] / 2 - centre @ weights
         self.hidden.copy_(torch.vstack([weights, biases]))
 
-    def _activations(self, rows: Tensor) -> Tensor:
+    def _activations(self, rows: Inputs) -> Tensor:
         return (rows.to(self.hidden) @ self.hidden[:-1] + self.hidden[-1]).relu()
 
 

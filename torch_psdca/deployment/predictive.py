@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import at_once
+from torch_psdca.core.sparse import Inputs, beside
 from torch_psdca.data.backbone import called
 from torch_psdca.deployment.noise import NoiseShape
-from torch_psdca.network.model import MeanFieldNet, columns_of
+from torch_psdca.network.model import EVALUATED_AT_ONCE, MeanFieldNet, as_rows, dense_width
 from torch_psdca.network.neurons import evaluate, kind_of
 from torch_psdca.tables.tensors import as_tensor
 
@@ -47,28 +48,36 @@ class Predictive(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        mean, rows = self.prepared(inputs)
+        rows = self._raw_rows(inputs)
+        if torch.compiler.is_compiling():  # A compiled graph must hold for every batch size.
+            return self._of_rows(rows)
+        width = dense_width(self.model, rows, self.model.standardisation)
+        parts = rows.split(max(1, EVALUATED_AT_ONCE // max(width, 1)))
+        centres, deviations = zip(*map(self._of_rows, parts), strict=True)
+        return torch.cat(centres), torch.cat(deviations)
+
+    def _of_rows(self, raw: Inputs) -> tuple[Tensor, Tensor]:
+        mean, rows = self._prepared(raw)
         maps = self.model.standardisation
         standard_mean = mean if maps is None else maps.targets(mean)
         with torch.autocast(rows.device.type, enabled=False):
-            noise = self.noise * self.shape(torch.cat([rows, standard_mean.to(rows)], 1))
+            noise = self.noise * self.shape(beside(rows, standard_mean))
         return mean, noise * (1 + self.variance(rows)).sqrt()
 
-    def prepared(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        """The model's outputs, and its standardised inputs."""
-        model = self.model
+    def _raw_rows(self, inputs: Any) -> Inputs:
+        """As the model takes them."""
         if self.backbone is not None:
             given = inputs if isinstance(inputs, (Tensor, Mapping)) else as_tensor(inputs, "x")
             inputs = called(self.backbone, given, self.particles)
-        elif not isinstance(inputs, Tensor):
-            inputs = columns_of(model).codes(inputs, "the input").to(self.particles.device)
-        outputs = model(inputs)
-        rows = inputs.flatten(1)
-        if model.standardisation is not None:
-            rows = model.standardisation.inputs(rows)
-        return outputs, rows.to(self.particles)
+        return as_rows(self.model, inputs)
 
-    def variance(self, rows: Tensor) -> Tensor:
+    def _prepared(self, raw: Inputs) -> tuple[Tensor, Inputs]:
+        """The model's outputs, and its standardised inputs."""
+        maps = self.model.standardisation
+        rows = raw if maps is None else maps.inputs(raw)
+        return self.model(raw), rows.to(self.particles)
+
+    def variance(self, rows: Inputs) -> Tensor:
         """The model's, over σ², at standardised rows."""
         # A compiled graph must hold for every batch size.
         parts = [rows] if torch.compiler.is_compiling() else rows.split(self.rows_at_once)
@@ -76,7 +85,7 @@ class Predictive(nn.Module):
             squares = [(self.whitening @ self.features(part)).square().sum(1).T for part in parts]
         return torch.cat(squares)
 
-    def features(self, rows: Tensor) -> Tensor:
+    def features(self, rows: Inputs) -> Tensor:
         """φ, `[K, m, n]`."""
         model = self.model
         rows = rows.to(self.particles)
@@ -114,8 +123,8 @@ class LabelPredictive(Predictive):
     exclusive = False
     draws = 32  # Of the logits, for a probability's deviation. More make it more exact.
 
-    def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        logits, rows = self.prepared(inputs)
+    def _of_rows(self, raw: Inputs) -> tuple[Tensor, Tensor]:
+        logits, rows = self._prepared(raw)
         # Evenly spaced quantiles of a Gaussian, in another order for each output.
         shape = (self.draws, 1, logits.shape[1])
         ranks = torch.rand(shape, generator=fixed_stream(), device="cpu").argsort(0)

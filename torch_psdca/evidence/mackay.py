@@ -56,7 +56,7 @@ def mackay(
     """For a `neuron` with output weights. The ridge grows until the fit has `most_dimensions`."""
     hidden = Hidden.held(neuron, rows.inputs, rows.basis, outputs)
     draws = torch.randn((TRIAL_PARTICLES, hidden.width), generator=fixed_stream(), device="cpu")
-    particles = draws.to(rows.inputs)
+    particles = hidden.laid_out(draws.to(hidden.like))
     constant = best_constant(loss, outputs)
     predictions = constant.expand(len(loss), -1)
     unit = float(loss.curvature(predictions).mean()) or loss.mean_factor

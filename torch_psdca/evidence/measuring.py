@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sparse import SparseRows
 from torch_psdca.data import spread
 from torch_psdca.data.level_means import CrossFit
 from torch_psdca.data.standard import REACH, Standard
@@ -13,6 +14,8 @@ from torch_psdca.evidence.encoding import encoding_for
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.standardisation import Standardisation, two_parts
 from torch_psdca.solvers.automatic import ROOM
+
+OUT_OF_SCALE = 4.0  # A sparse column is, if its entries are so many times the median column's.
 
 
 def measured(
@@ -33,7 +36,9 @@ def measured(
     maps.encoding = encoding
     means_by_fold = None if levels is None else levels.by_fold
     standard = Standard(maps, scale=1.0, means_by_fold=means_by_fold).changed(deviation=1)
-    if encoding is None:
+    if isinstance(inputs, SparseRows):
+        standard = _for_sparse_rows(standard, inputs, rows.shares)
+    elif encoding is None:
         standard = _for_numbers(standard, inputs, rows.shares)
     else:
         standard = _for_groups(standard, inputs, rows.shares, encoding.groups())
@@ -70,8 +75,47 @@ def _for_numbers(standard: Standard, inputs: Tensor, shares: Tensor) -> Standard
         input_centre=two_parts(found.centre),
         input_factor=factor,
         input_spread=factor * found.spread,
-        input_bound=(ROOM * found.farthest).where(found.has_outliers, math.inf),
+        input_bound=_bound(found),
     )
+
+
+def _for_sparse_rows(standard: Standard, inputs: SparseRows, shares: Tensor) -> Standard:
+    """Columns share one factor and are not centred, but for those that are far out of scale.
+
+    One of those is shrunk, as the count of a common word is. If it is mostly filled, as an income
+    beside one-hot columns is, it is standardised as a number.
+    """
+    weights = shares[inputs.rows, 0] / len(inputs)
+    filled = inputs.column_sums(weights * (inputs.values != 0))
+    mean_squares = inputs.column_sums(weights * inputs.values.double().square())
+    sizes = (mean_squares / filled).sqrt()
+    largest_size = OUT_OF_SCALE * sizes.nanmedian()
+    is_number = (sizes > largest_size) & (filled > 0.5)
+    numbers = is_number.nonzero()[:, 0]
+
+    factor = (largest_size / sizes).nan_to_num(1).clamp(max=1).masked_fill(is_number, 0)
+    total = (factor.square() @ mean_squares).sqrt()
+    groups = 2 if len(numbers) else 1  # The numbers together count as much as all the others.
+    factor = (factor * REACH / (total * math.sqrt(groups))).nan_to_num(0, 0)
+    input_spread = factor * mean_squares.sqrt()
+    centre = torch.zeros_like(factor)
+    bound = torch.full_like(factor, math.inf)
+    if len(numbers):
+        found = spread.of_inputs(inputs.dense_columns(numbers), shares)
+        factor[numbers] = _factor(found.spread, varying=groups * found.spread.count_nonzero())
+        input_spread[numbers] = factor[numbers] * found.spread
+        centre[numbers] = found.centre
+        bound[numbers] = _bound(found)
+    return standard.changed(
+        input_centre=two_parts(centre),
+        input_factor=factor,
+        input_spread=input_spread,
+        input_bound=bound,
+    )
+
+
+def _bound(found: spread.Spread) -> Tensor:
+    return (ROOM * found.farthest).where(found.has_outliers, math.inf)
 
 
 def _for_groups(standard: Standard, inputs: Tensor, shares: Tensor, groups: Tensor) -> Standard:

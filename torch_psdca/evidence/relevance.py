@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.sparse import Inputs, dense
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.neurons import Kind
@@ -86,10 +87,9 @@ class Evidence:
         varying = responses[:, responses.any(0)]
         self._responses = varying / varying.square().mean(0).sqrt()
 
-    def gain(self, old: Tensor, new: Tensor, factors: Tensor | None = None) -> float:
+    def gain(self, old: Inputs, new: Inputs, factors: Tensor | None = None) -> float:
         """Of the log evidence, from the `old` inputs to the `new`, times any `factors`."""
-        before = self._surprise(old, old.new_ones(old.shape[1]))
-        factors = new.new_ones(new.shape[1]) if factors is None else factors.to(new)
+        before = self._surprise(old, factors=None)
         gain = before.nats - self._surprise(new, factors).nats
         # For labels the quadratic form overstates it, and more so if little is left to explain.
         return gain * before.unexplained**2 if self._on_labels else gain
@@ -137,7 +137,7 @@ class Evidence:
         scaled = logs.square() / (self.prior_freedom * self.prior_width**2)
         return (self.prior_freedom + 1) * scaled.log1p().sum()
 
-    def _surprise(self, inputs: Tensor, factors: Tensor) -> _Surprise:
+    def _surprise(self, inputs: Inputs, factors: Tensor | None) -> _Surprise:
         features, responses = self._draw(inputs, fixed_stream(), factors)
         rows = len(features)
         features = features.double()
@@ -157,21 +157,23 @@ class Evidence:
         return _Surprise(nats=float(surprises[best]), unexplained=unexplained)
 
     def _draw(
-        self, inputs: Tensor, generator: torch.Generator, factors: Tensor
+        self, inputs: Inputs, generator: torch.Generator, factors: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Centred features of unit variance, `[rows, particles]`, and their rows' responses."""
         order = torch.randperm(len(inputs), generator=generator, device="cpu")
         rows = order[:TRIAL_ROWS].to(inputs.device)
         hidden_width = self._neuron.num_parameters(inputs.shape[1], 1) - 1
         shape = (self._effort.particles, hidden_width)
-        draws = torch.randn(shape, generator=generator, device="cpu").to(inputs)
+        draws = torch.randn(shape, generator=generator, device="cpu").to(
+            inputs.device, inputs.dtype
+        )
         inputs = inputs.index_select(0, rows)
-        if self._neuron.closed_form:  # Its weights are fewer than the rows.
-            draws = draws * functional.pad(factors, (0, 1), value=1.0)
-        else:
-            inputs = inputs * factors
+        if factors is not None and self._neuron.closed_form:  # Its weights are fewer than the rows.
+            draws = draws * functional.pad(factors.to(draws), (0, 1), value=1.0)
+        elif factors is not None:
+            inputs = dense(inputs) * factors.to(draws)
         features = self._neuron.hidden(draws, inputs).T
-        roots = self._root_weights[rows].to(inputs)
+        roots = self._root_weights[rows].to(draws)
         centre = (roots.square().T @ features) / roots.square().sum()
         features = roots * (features - centre)
         to_unit_variance = (len(rows) / (features.square().sum() + 1e-30)).sqrt()

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.rotation import leading_directions, rotated
+from torch_psdca.core.sparse import SparseRows, with_ones
 from torch_psdca.data.level_means import CrossFit
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
@@ -116,7 +118,7 @@ class Selection:
         fresh = self._plain if has_fixed_scale else self._with_deviations(roughly=kept is not None)
         standard = self._kept_or(fresh, kept)
         rows = self._trial_rows(standard)
-        loss = standard.changed(output_weight=1).loss(rows.sample.loss).to(rows.inputs)
+        loss = standard.changed(output_weight=1).loss(rows.sample.loss).to(workplace(self._model))
         outputs = self._model.out_features
         fit = mackay(
             family.trial_neuron(),
@@ -124,7 +126,7 @@ class Selection:
             loss,
             outputs,
             family.most_dimensions(),
-            family.options.deadline,
+            self._deadline_for_a_part(),
         )
         work = 0.0
         if standard is fresh and not has_fixed_scale:
@@ -143,15 +145,14 @@ class Selection:
 
     def _with_deviations(self, roughly: bool) -> Standard:
         """With the prior's deviation for each group of inputs that the evidence favours."""
-        if len(self.sample) < FEWEST_ROWS:
+        if len(self.sample) < FEWEST_ROWS or self.sample.inputs.is_sparse:
             return self._plain
         standard, groups = self._grouped()
         if self.family.trial_neuron().homogeneous and not groups.any():
             return standard  # One factor for all would change nothing.
         inputs = self._inputs(standard)
         steps = self._effort.steps // 3 if roughly else self._effort.steps
-        deadline = self.family.options.deadline.for_share(0.5)
-        factors = self._evidence.deviations(inputs, groups, steps, deadline)
+        factors = self._evidence.deviations(inputs, groups, steps, self._deadline_for_a_part())
         gain = self._evidence.gain(inputs, inputs, factors)
         return standard.stretched(factors) if gain > DECISIVE else standard
 
@@ -213,6 +214,10 @@ class Selection:
         margin = DECISIVE + self._model.in_features / 2 + rows / 50
         return self._evidence.gain(self._inputs(kept), self._inputs(fresh)) < margin
 
+    def _deadline_for_a_part(self) -> Deadline:
+        """Under a budget, most of what is left must go to training."""
+        return self.family.options.deadline.for_share(0.25)
+
     def _merged(self) -> "Selection":
         rows = with_copies_merged(self.sample)
         total = round(self.total * len(rows) / len(self.sample))
@@ -221,15 +226,23 @@ class Selection:
     def _trial_rows(self, standard: Standard) -> TrialRows:
         inputs = self._inputs(standard)
         basis = None
-        if self.family.trial_neuron().closed_form:
+        if isinstance(inputs, SparseRows):
+            inputs = with_ones(inputs)
+        elif self.family.trial_neuron().closed_form:
             basis = leading_directions(inputs).to(inputs)
         sample = self.sample
-        if self.family.has_many_rows(self.total):  # Training corrects a rough ridge.
+        if self._has_many_rows:  # Training corrects a rough ridge.
             taken = evenly_spaced(len(sample), TRIAL_ROWS * 3 // 2)
             sample = part_of(sample, taken)
             inputs = inputs[taken.to(inputs.device)]
         inputs = inputs if basis is None else rotated(inputs, basis)
-        return TrialRows(sample=sample, inputs=inputs, basis=basis, total=self.total)
+        return TrialRows(
+            sample=sample,
+            inputs=inputs,
+            basis=basis,
+            total=self.total,
+            are_many=self._has_many_rows,
+        )
 
     @cached_property
     def _evidence(self) -> Evidence:
@@ -240,12 +253,16 @@ class Selection:
         )
 
     @cached_property
+    def _has_many_rows(self) -> bool:
+        return self.family.has_many_rows(self.total, self.sample.inputs.is_sparse)
+
+    @cached_property
     def _effort(self) -> Effort:
-        if self.family.has_many_rows(self.total):
+        if self._has_many_rows:
             return Effort.for_many_rows(self.total)
         return Effort.for_few_rows(self._model.in_features, self.sample.loss.base.on_labels)
 
-    def _inputs(self, standard: Standard) -> Tensor:
+    def _inputs(self, standard: Standard) -> Any:
         return standard.apply(self.sample).inputs.whole().to(workplace(self._model))
 
     @property

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
+from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
 from torch_psdca.network import misuse
 from torch_psdca.network.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
 from torch_psdca.network.relevance import relevance
@@ -20,7 +21,8 @@ from torch_psdca.network.sizing import default_particles
 from torch_psdca.network.standardisation import Standardisation
 from torch_psdca.tables.columns import Columns
 
-EVALUATED_AT_ONCE = 2**24  # Particles × rows in `forward`. Fewer take less memory, in more calls.
+# Rows × particles, or rows × inputs, in `forward`. Fewer take less memory, in more calls.
+EVALUATED_AT_ONCE = 2**24
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
 
 
@@ -146,7 +148,7 @@ class MeanFieldNet(nn.Module):
             rows = x.shape[0] if hasattr(x, "shape") else len(x)
             num_particles = default_particles(rows, count("out_features", out_features))
         model = cls(
-            len(columns.kinds or ()),
+            x.shape[1] if columns.kinds is None else len(columns.kinds),
             out_features,
             num_particles=num_particles,
             neuron="relu",
@@ -159,27 +161,21 @@ class MeanFieldNet(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map `[batch, in_features]` to `[batch, out_features]`."""
-        if not isinstance(inputs, Tensor):
-            inputs = self._columns.codes(inputs, "the input").to(self.particles.device)
-        if inputs.ndim == 0 or math.prod(inputs.shape[1:]) != self.in_features:
-            raise ValueError(
-                f"expected inputs of shape [batch, {self.in_features}], got {list(inputs.shape)}"
-            )
-        rows = inputs.reshape(-1, self.in_features)
+        rows = as_rows(self, inputs)
         if not self._awaits_step:
             return self._raw(rows)
         # Raw rows can overflow half precision, and a GradScaler would then skip every step.
         with torch.autocast(rows.device.type, enabled=False):
             return self._raw(rows)
 
-    def _raw(self, rows: Tensor) -> Tensor:
+    def _raw(self, rows: Inputs) -> Tensor:
         """From raw inputs to raw outputs."""
         maps = self.standardisation
         if maps is None:
             return self._standard(rows)
         if maps.encoding is None and self._columns.kinds:  # No optimizer has seen the data yet.
-            rows = rows.nan_to_num().tanh()
-        return maps.outputs(self._standard(maps.inputs(rows)) + maps.intercept)
+            rows = dense(rows).nan_to_num().tanh()
+        return maps.outputs(self._standard(rows, maps) + maps.intercept)
 
     def relevance(self) -> Tensor:
         """Each input column's share in the model, `[columns]`. The shares sum to 1."""
@@ -195,20 +191,21 @@ class MeanFieldNet(nn.Module):
             last[:, -1] += self.standardisation.intercept.to(last)
         return stock_layers(self, heads, last)
 
-    def _standard(self, rows: Tensor) -> Tensor:
-        """From standardised inputs to standardised outputs, without the intercept."""
+    def _standard(self, rows: Inputs, maps: Standardisation | None = None) -> Tensor:
+        """The standardised outputs, without the intercept. With `maps`, the rows are still raw."""
         particles = self.particles
-        rows = rows.to(particles.dtype)
+        outputs = partial(self._outputs, maps)
+        values = rows if isinstance(rows, Tensor) else rows.values
         tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         # A compiled graph must hold for every batch size, and torch.func refuses checkpointing.
-        if tracing or _transformed(rows.view_as(rows), particles, self.log_weights):
-            return self._outputs(rows, particles, self.log_weights)
-        self._warn_of_misuse(rows)
-        length = max(1, EVALUATED_AT_ONCE // self.num_particles)
+        if tracing or _transformed(values.view_as(values), particles, self.log_weights):
+            return outputs(rows, particles, self.log_weights)
+        self._warn_of_misuse(values)
+        length = max(1, EVALUATED_AT_ONCE // max(self.num_particles, dense_width(self, rows, maps)))
         if len(rows) <= length:
-            return self._outputs(rows, particles, self.log_weights)
+            return outputs(rows, particles, self.log_weights)
         # The backward pass makes each chunk's features again, or autograd would keep them all.
-        chunk = partial(checkpoint, self._outputs, use_reentrant=False, preserve_rng_state=False)
+        chunk = partial(checkpoint, outputs, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([chunk(part, particles, self.log_weights) for part in rows.split(length)])
 
     def _warn_of_misuse(self, rows: Tensor) -> None:
@@ -234,7 +231,10 @@ class MeanFieldNet(nn.Module):
                 stacklevel=2,
             )
 
-    def _outputs(self, rows: Tensor, particles: Tensor, log_weights: Tensor) -> Tensor:
+    def _outputs(
+        self, maps: Standardisation | None, rows: Inputs, particles: Tensor, log_weights: Tensor
+    ) -> Tensor:
+        rows = (rows if maps is None else maps.inputs(rows)).to(particles.dtype)
         features = evaluate(kind_of(self.neuron), particles, rows, self.out_features, self.scale)
         return features.combine(log_weights.softmax(0)).contiguous()
 
@@ -318,6 +318,26 @@ def _transformed(*tensors: Tensor) -> bool:
     return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 
 
+def as_rows(model: MeanFieldNet, inputs: Any) -> Inputs:
+    """Whatever the model takes, as `[batch, in_features]`."""
+    if not isinstance(inputs, (Tensor, SparseRows)) or is_sparse(inputs):
+        inputs = model._columns.codes(inputs, "the input").to(model.particles.device)
+    if inputs.ndim == 0 or math.prod(inputs.shape[1:]) != model.in_features:
+        raise ValueError(
+            f"expected inputs of shape [batch, {model.in_features}], got {list(inputs.shape)}"
+        )
+    rows: Inputs = inputs
+    return rows if isinstance(rows, SparseRows) else rows.reshape(-1, model.in_features)
+
+
+def dense_width(model: MeanFieldNet, rows: Inputs, maps: Standardisation | None) -> int:
+    """The numbers that each of these rows becomes on its way through `maps` to the neuron."""
+    takes_sparse = isinstance(rows, SparseRows) and kind_of(model.neuron).closed_form
+    if takes_sparse and (maps is None or maps.keeps_sparse()):
+        return 0
+    return rows.shape[1] if maps is None else len(maps.input_factor)
+
+
 def built_in_layers(model: MeanFieldNet) -> tuple[Tensor, Tensor]:
     """Each particle's w and b, and its gates times the scale, in float64 on the CPU."""
     neuron = kind_of(model.neuron).built_in("a form in stock layers")
@@ -345,7 +365,7 @@ def with_particles(model: MeanFieldNet, particles: Tensor, log_weights: Tensor) 
     return result
 
 
-def standard_outputs(model: MeanFieldNet, rows: Tensor) -> Tensor:
+def standard_outputs(model: MeanFieldNet, rows: Inputs) -> Tensor:
     """From standardised inputs to standardised outputs."""
     maps = model.standardisation
     return model._standard(rows) + (0 if maps is None else maps.intercept)

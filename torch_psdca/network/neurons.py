@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sparse import Inputs, SparseRows, dense
 from torch_psdca.network.features import Features
 
 
@@ -45,10 +46,10 @@ class Kind(ABC):
     def num_parameters(self, in_features: int, out_features: int) -> int: ...
 
     @abstractmethod
-    def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
+    def factors(self, particles: Tensor, inputs: Inputs, out_features: int) -> Features:
         """Its values, at a scale of 1. Differentiable."""
 
-    def hidden(self, weights: Tensor, inputs: Tensor) -> Tensor:
+    def hidden(self, weights: Tensor, inputs: Inputs) -> Tensor:
         """φ, `[M, n]`, from all of a particle but its output weights."""
         with_one_output = torch.nn.functional.pad(weights, (0, 1))
         return self.factors(with_one_output, inputs, 1).activations[:, :, 0]
@@ -69,8 +70,8 @@ class Custom(Kind):
     def num_parameters(self, in_features: int, out_features: int) -> int:
         return self.neuron.num_parameters(in_features, out_features)
 
-    def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
-        values = self.neuron(particles, inputs)
+    def factors(self, particles: Tensor, inputs: Inputs, out_features: int) -> Features:
+        values = self.neuron(particles, dense(inputs))
         expected = (particles.shape[0], inputs.shape[0], out_features)
         activations = values[:, :, None] if values.ndim == 2 else values
         if activations.shape != expected:
@@ -104,7 +105,7 @@ class Readout(Custom):
     def num_parameters(self, in_features: int, out_features: int) -> int:
         return self.neuron.num_parameters(in_features, 1) + out_features
 
-    def factors(self, particles: Tensor, inputs: Tensor, out_features: int) -> Features:
+    def factors(self, particles: Tensor, inputs: Inputs, out_features: int) -> Features:
         weights = particles[:, :-out_features]
         output_weights = particles[:, -out_features:]
         return Features(super().factors(weights, inputs, 1).activations, output_weights)
@@ -153,9 +154,13 @@ class BuiltIn(Kind):
         product: Tensor = torch.ops.aten.tanh_backward(values, activations)
         return product
 
-    def factors(self, particles: Tensor, inputs: Tensor, out_features: int = 1) -> Features:
+    def factors(self, particles: Tensor, inputs: Inputs, out_features: int = 1) -> Features:
         width = inputs.shape[1]
-        sums = torch.addmm(particles[:, width, None], particles[:, :width], inputs.T)
+        biases = particles[:, width, None]
+        if isinstance(inputs, SparseRows):
+            sums = (inputs @ particles[:, :width].T).T + biases
+        else:
+            sums = torch.addmm(biases, particles[:, :width], inputs.T)
         tails = particles[:, width + 1 :]
         return Features(self.activate(sums)[:, :, None], self.gates(tails))
 
@@ -264,7 +269,7 @@ def kind_of(neuron: Neuron) -> Kind:
 
 
 def evaluate(
-    neuron: Kind, particles: Tensor, inputs: Tensor, out_features: int, scale: float
+    neuron: Kind, particles: Tensor, inputs: Inputs, out_features: int, scale: float
 ) -> Features:
     """h_i(θ_m) = scale·neuron(θ_m, x_i)."""
     activations, gates = neuron.factors(particles, inputs, out_features)

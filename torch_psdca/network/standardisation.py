@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.core.sparse import Inputs, SparseRows
 from torch_psdca.tables.encoding import Encoding
 from torch_psdca.tables.levels import LevelMeans
 from torch_psdca.tables.lookups import Lookups
@@ -62,13 +63,24 @@ class Standardisation(nn.Module):
         maps.load_state_dict(maps.state_dict() | dict(state))
         return maps
 
-    def inputs(self, rows: Tensor) -> Tensor:
+    def inputs(self, rows: Inputs) -> Inputs:
         rows = rows.to(exact_dtype(rows.dtype, self.input_factor.dtype))
+        if isinstance(rows, SparseRows):
+            if self.keeps_sparse():
+                return self._sparse_inputs(rows)
+            rows = rows.to_dense()
         return self.standardised(rows if self.encoding is None else self.encoding(rows))
 
-    def standardised(self, encoded: Tensor) -> Tensor:
-        offsets = (encoded - self.input_centre[0]).sub_(self.input_centre[1])
-        return offsets.clamp_(-self.input_bound, self.input_bound).mul_(self.input_factor)
+    def standardised(self, encoded: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
+        """Of these `columns` alone."""
+        centre = self.input_centre[:, columns]
+        bound = self.input_bound[columns]
+        offsets = (encoded - centre[0]).sub_(centre[1])
+        return offsets.clamp_(-bound, bound).mul_(self.input_factor[columns])
+
+    def keeps_sparse(self) -> bool:
+        """Whether most columns are only scaled."""
+        return self.encoding is None and 2 * len(self._shifted()) < len(self.input_factor)
 
     def lookups(self, matrix: Tensor) -> Lookups:
         """From extended cells to their standardised inputs, with a last 1, times the `matrix`."""
@@ -88,6 +100,17 @@ class Standardisation(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "easing" not in self._buffers:
             self._register_format_4()
+
+    def _shifted(self) -> Tensor:
+        """The columns that are centred or bounded."""
+        return (self.input_centre.any(0) | self.input_bound.isfinite()).nonzero()[:, 0]
+
+    def _sparse_inputs(self, rows: SparseRows) -> SparseRows:
+        shifted = self._shifted()
+        others = rows.scaled(self.input_factor.index_fill(0, shifted, 0))
+        if not len(shifted):
+            return others
+        return others.plus(self.standardised(rows.dense_columns(shifted), shifted), shifted)
 
     def _register_format_4(self) -> None:
         """The buffers that format 3 lacked, with values that change nothing."""

@@ -2,36 +2,55 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torch_psdca.arguments import count, non_negative, positive
+from torch_psdca.core.deadline import Deadline
+from torch_psdca.core.sparse import is_sparse
 from torch_psdca.data.arrays import sample_weights
 from torch_psdca.network.model import MeanFieldNet, columns_of, fix_scale
 from torch_psdca.network.neurons import Neuron, kind_of
-from torch_psdca.optimizer import PSDCA
+from torch_psdca.optimizer import PSDCA, so_far, with_options
 from torch_psdca.sklearn.migrations import migrated
-from torch_psdca.tables.tensors import require_unmasked, warn_if_misaligned
+from torch_psdca.tables.tensors import as_sparse_rows, require_unmasked, warn_if_misaligned
+from torch_psdca.training.record import FitResult
 
 MAX_EPOCHS = 200  # By default.
 
 Array = NDArray[Any]
+# An estimator's own fitted attributes, from the optimizer and the model that it has trained.
+Further = Callable[[PSDCA, MeanFieldNet], dict[str, Any]]
 
 
 class Rows(NamedTuple):
+    """`columns` has scikit-learn's fitted attributes that describe X."""
+
     X: Any
     y: Array
     weights: Array
+    validation: tuple[Any, Array] | None
+    columns: dict[str, Any]
+
+    def with_targets(self, convert: Callable[[Array], Array]) -> "Rows":
+        if self.validation is None:
+            return self._replace(y=convert(self.y))
+        X, y = self.validation
+        return self._replace(y=convert(self.y), validation=(X, convert(y)))
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
+    model_: MeanFieldNet
+
     def __init__(
         self,
         *,
@@ -40,11 +59,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         scale: float | None = None,
         lambda1: float | None = None,
         lambda2: float | None = None,
-        validation_fraction: float = 0.2,
+        validation_fraction: float | None = None,
         max_epochs: int | None = None,
+        max_seconds: float | None = None,
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
         warm_start: bool = False,
+        verbose: bool = False,
     ) -> None:
         self.neuron = neuron
         self.num_particles = num_particles
@@ -53,9 +74,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self.lambda2 = lambda2
         self.validation_fraction = validation_fraction
         self.max_epochs = max_epochs
+        self.max_seconds = max_seconds
         self.device = device
         self.random_state = random_state
         self.warm_start = warm_start
+        self.verbose = verbose
 
     @property
     def feature_importances_(self) -> Array:
@@ -81,22 +104,50 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _goes_on(self) -> bool:
         return self.warm_start and hasattr(self, "model_")
 
-    def _checked(self, X: Any, y: Any, sample_weight: Any, **target_options: bool) -> Rows:
+    def _checked(
+        self, X: Any, y: Any, sample_weight: Any, validation: Any, **target_options: bool
+    ) -> Rows:
         for name in ("scale", "lambda1", "lambda2"):
             if getattr(self, name) is not None:
                 positive(name, getattr(self, name))
-        if non_negative("validation_fraction", self.validation_fraction) >= 1:
-            raise ValueError(f"validation_fraction must be under 1, got {self.validation_fraction}")
+        fraction = self.validation_fraction
+        if fraction is not None and non_negative("validation_fraction", fraction) >= 1:
+            raise ValueError(f"validation_fraction must be under 1, got {fraction}")
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         require_unmasked(y, "y")
-        # On a clone, since checking y alone would drop the columns' names of the last fit.
+        # On copies, so that the last fit stays whole until the next one has a model.
         y = validate_data(clone(self), y=y, **target_options)
-        X = self._table(X, self._encodes_columns, reset=not self._goes_on)
+        checker = copy.copy(self)
+        X = checker._table(X, self._encodes_columns, reset=not self._goes_on)
+        names = ("n_features_in_", "feature_names_in_")
+        columns = {name: getattr(checker, name) for name in names if hasattr(checker, name)}
         check_consistent_length(X, y)
         weights = 1.0 if sample_weight is None else sample_weight
         if np.isscalar(weights):
             weights = np.full(len(y), weights)
-        return Rows(X=X, y=y, weights=sample_weights(weights, len(y)).numpy())
+        if validation is not None:
+            validation = checker._checked_validation(validation, y, **target_options)
+        weights = sample_weights(weights, len(y)).numpy()
+        return Rows(X=X, y=y, weights=weights, validation=validation, columns=columns)
+
+    def _checked_validation(
+        self, validation: Any, like: Array, **options: bool
+    ) -> tuple[Any, Array]:
+        """`like` is the training rows' y."""
+        if not (isinstance(validation, (tuple, list)) and len(validation) == 2):
+            raise ValueError(f"validation must be a pair (X, y), got {type(validation).__name__}")
+        X, y = validation
+        try:
+            warn_if_misaligned(X=X, y=y)
+            require_unmasked(y, "y")
+            y = validate_data(clone(self), y=y, **options)
+            X = self._table(X, self._encodes_columns, reset=False)
+            check_consistent_length(X, y)
+        except ValueError as error:
+            raise ValueError(f"the validation rows cannot be used: {error}") from error
+        if y[0].size != like[0].size:
+            raise ValueError(f"the validation y has {y[0].size} values a row, not {like[0].size}")
+        return X, y
 
     def _inputs(self, X: Any) -> Any:
         """For the fitted model."""
@@ -105,10 +156,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _table(self, X: Any, is_encoded: bool, reset: bool) -> Any:
         """One that `is_encoded` may hold anything that `for_data` takes."""
+        if isinstance(X, torch.Tensor) and is_sparse(X):  # scikit-learn takes only SciPy's.
+            rows = as_sparse_rows(X.cpu(), "X")
+            X = csr_array((rows.values, rows.columns, rows.starts), rows.shape)
         if not is_encoded:
             require_unmasked(X, "X")
-            X = validate_data(self, X, dtype=np.float64, accept_sparse="csr", reset=reset)
-            return X.toarray() if hasattr(X, "toarray") else X
+            return validate_data(self, X, dtype=np.float64, accept_sparse="csr", reset=reset)
         if hasattr(X, "columns") and all(X.shape):
             return validate_data(self, X, skip_check_array=True, reset=reset)
         if np.ma.isMaskedArray(X):
@@ -117,14 +170,37 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             self, X, reset=reset, dtype=None, accept_sparse="csr", ensure_all_finite=False
         )
 
-    def _fit(self, rows: Rows, loss: str, outputs: int) -> PSDCA:
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+    def _fit(
+        self, rows: Rows, loss: str, outputs: int, deadline: Deadline, further: Further
+    ) -> None:
+        """Ctrl-C leaves the best model so far. Before the first epoch it leaves the last fit's."""
         epochs = MAX_EPOCHS if self.max_epochs is None else count("max_epochs", self.max_epochs)
+        optimizer = self._optimizer(rows, loss, outputs, deadline)
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                result = optimizer.fit(
+                    max_epochs=epochs, progress=bool(self.verbose), validation=rows.validation
+                )
+        except KeyboardInterrupt:
+            result = so_far(optimizer)
+            if result.epochs:
+                self._keep(optimizer, rows, result, further)
+            raise
+        self._keep(optimizer, rows, result, further)
+        for warning in caught:
+            message = f"{type(self).__name__}'s {warning.message}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+    def _optimizer(self, rows: Rows, loss: str, outputs: int, deadline: Deadline) -> PSDCA:
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         model = self._new_model(rows.X, outputs)
         if self._goes_on:
             model = self._last_model(like=model)
         fix_scale(model, self.scale)
-        optimizer = PSDCA(
+        if rows.validation is not None:  # A cell of the wrong kind is refused before any work.
+            columns_of(model).codes(rows.validation[0], "the validation X")
+        return with_options(held_out=self.validation_fraction, deadline=deadline)(
             model.to(self.device, torch.float32),
             (rows.X, rows.y),
             loss=loss,
@@ -135,22 +211,23 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             sample_weight=(rows.weights / rows.weights.max()).astype(np.float32),
             warm_start=True,
         )
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            result = optimizer.fit(max_epochs=epochs, progress=False)
-        for warning in caught:
-            message = f"{type(self).__name__}'s {warning.message}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
+    def _keep(self, optimizer: PSDCA, rows: Rows, result: FitResult, further: Further) -> None:
+        """All attributes are made first, so that none is of another fit than the rest."""
         # In float64 a row's prediction does not depend on the rows that it is batched with.
-        self.model_: MeanFieldNet = optimizer.gather().cpu().double().requires_grad_(False)
-        self.scale_ = self.model_.scale
-        self.lambda1_ = optimizer.param_groups[0]["lambda1"]
-        self.lambda2_ = optimizer.param_groups[0]["lambda2"]
-        self.converged_ = result.converged
-        self.n_iter_ = result.epochs
-        self.duality_gap_ = result.gap
-        return optimizer
+        model = optimizer.gather().cpu().double().requires_grad_(False)
+        attributes = further(optimizer, model) | {
+            "model_": model,
+            "scale_": model.scale,
+            "lambda1_": optimizer.param_groups[0]["lambda1"],
+            "lambda2_": optimizer.param_groups[0]["lambda2"],
+            "converged_": result.converged,
+            "reason_": result.reason,
+            "n_iter_": result.epochs,
+            "duality_gap_": result.gap,
+        }
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(attributes | rows.columns)
 
     def _new_model(self, X: Any, outputs: int) -> MeanFieldNet:
         size: dict[str, Any] = {"num_particles": self.num_particles, "device": "cpu"}

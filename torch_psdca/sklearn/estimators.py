@@ -9,10 +9,13 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from torch_psdca.arguments import non_negative
+from torch_psdca.core.deadline import Deadline
 from torch_psdca.deployment.calibration import FEWEST_ROWS
 from torch_psdca.deployment.predictive import Predictive
+from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import Neuron
-from torch_psdca.sklearn.base import Array, Estimator
+from torch_psdca.optimizer import PSDCA
+from torch_psdca.sklearn.base import Array, Estimator, Rows
 
 
 class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
@@ -21,6 +24,9 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
     With the default `neuron` it takes a table as it is. It chooses every setting that is not given.
     `loss` is "squared" or "huber".
     """
+
+    _target_shape: tuple[int, ...]
+    _predictive: Predictive | None
 
     def __init__(
         self,
@@ -31,11 +37,13 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
         scale: float | None = None,
         lambda1: float | None = None,
         lambda2: float | None = None,
-        validation_fraction: float = 0.2,
+        validation_fraction: float | None = None,
         max_epochs: int | None = None,
+        max_seconds: float | None = None,
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
         warm_start: bool = False,
+        verbose: bool = False,
     ) -> None:
         super().__init__(
             neuron=neuron,
@@ -45,22 +53,27 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
             lambda2=lambda2,
             validation_fraction=validation_fraction,
             max_epochs=max_epochs,
+            max_seconds=max_seconds,
             device=device,
             random_state=random_state,
             warm_start=warm_start,
+            verbose=verbose,
         )
         self.loss = loss
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, validation: Any = None) -> Self:
+        """`validation` is a pair of held-out rows, for the stop and the band."""
+        deadline = Deadline.after(self.max_seconds)
         if self.loss not in ("squared", "huber"):
             raise ValueError(f'loss must be "squared" or "huber", got {self.loss!r}')
-        rows = self._checked(X, y, sample_weight, multi_output=True, y_numeric=True)
-        targets = rows.y.reshape(len(rows.y), -1).astype(np.float64)
-        optimizer = self._fit(rows._replace(y=targets), self.loss, outputs=targets.shape[1])
-        self._target_shape = rows.y.shape[1:]
-        self._predictive: Predictive | None = None
-        if np.count_nonzero(rows.weights) >= FEWEST_ROWS:
-            self._predictive = optimizer.predictive().cpu().double()
+        rows = self._checked(X, y, sample_weight, validation, multi_output=True, y_numeric=True)
+        target_shape = rows.y.shape[1:]
+        rows = rows.with_targets(lambda y: y.reshape(len(y), -1).astype(np.float64))
+
+        def further(optimizer: PSDCA, model: MeanFieldNet) -> dict[str, Any]:
+            return {"_target_shape": target_shape, "_predictive": _band(optimizer, model, rows)}
+
+        self._fit(rows, self.loss, rows.y.shape[1], deadline, further)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
@@ -85,6 +98,9 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     classes to weights.
     """
 
+    classes_: Array
+    _weighted: Array  # The classes that have any weight. The model has outputs only for those.
+
     def __init__(
         self,
         *,
@@ -93,12 +109,14 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         scale: float | None = None,
         lambda1: float | None = None,
         lambda2: float | None = None,
-        validation_fraction: float = 0.2,
+        validation_fraction: float | None = None,
         max_epochs: int | None = None,
+        max_seconds: float | None = None,
         device: str = "cpu",
         random_state: int | np.random.RandomState | None = None,
         class_weight: str | dict[Any, float] | None = None,
         warm_start: bool = False,
+        verbose: bool = False,
     ) -> None:
         super().__init__(
             neuron=neuron,
@@ -108,14 +126,18 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
             lambda2=lambda2,
             validation_fraction=validation_fraction,
             max_epochs=max_epochs,
+            max_seconds=max_seconds,
             device=device,
             random_state=random_state,
             warm_start=warm_start,
+            verbose=verbose,
         )
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        rows = self._checked(X, y, sample_weight)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, validation: Any = None) -> Self:
+        """`validation` is a pair of held-out rows, for the stop."""
+        deadline = Deadline.after(self.max_seconds)
+        rows = self._checked(X, y, sample_weight, validation)
         check_classification_targets(rows.y)
         classes, labels = np.unique(rows.y, return_inverse=True)
         weights = self._with_class_weights(rows.weights, classes, labels)
@@ -125,14 +147,17 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
                 f"y has {'one class' if len(weighted) else 'no class'} with any weight, "
                 f"{classes[weighted].tolist()}. A classifier needs at least two"
             )
-        # The model has outputs only for the classes that have any weight.
-        rows = rows._replace(y=np.searchsorted(weighted, labels), weights=weights)
+        if rows.validation is not None:
+            _require_known(rows.validation[1], classes[weighted])
+        rows = rows._replace(weights=weights).with_targets(classes[weighted].searchsorted)
+
+        def further(optimizer: PSDCA, model: MeanFieldNet) -> dict[str, Any]:
+            return {"classes_": classes, "_weighted": weighted}
+
         if len(weighted) == 2:
-            self._fit(rows, "logistic", outputs=1)
+            self._fit(rows, "logistic", 1, deadline, further)
         else:
-            self._fit(rows, "cross_entropy", outputs=len(weighted))
-        self.classes_ = classes
-        self._weighted = weighted
+            self._fit(rows, "cross_entropy", len(weighted), deadline, further)
         return self
 
     def decision_function(self, X: Any) -> Array:
@@ -169,3 +194,20 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         logits = np.full((len(outputs), len(self.classes_)), -np.inf)
         logits[:, self._weighted] = outputs.numpy()
         return torch.from_numpy(logits)
+
+
+def _band(optimizer: PSDCA, model: MeanFieldNet, rows: Rows) -> Predictive | None:
+    if np.count_nonzero(rows.weights) < FEWEST_ROWS:
+        return None
+    has_enough = rows.validation is not None and len(rows.validation[1]) >= FEWEST_ROWS
+    band = optimizer.predictive(rows.validation if has_enough else None)
+    band.model = model  # One copy serves both.
+    return band.cpu().double()
+
+
+def _require_known(labels: Array, classes: Array) -> None:
+    unknown = set(labels.tolist()) - set(classes.tolist())
+    if unknown:
+        raise ValueError(
+            f"the validation y has classes that no training row has: {sorted(unknown, key=str)}"
+        )

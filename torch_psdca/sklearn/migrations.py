@@ -20,7 +20,7 @@ State = dict[str, Any]
 def migrated(state: State, defaults: State) -> State:
     """`defaults` are the estimator's parameters, some of which are newer than the pickle."""
     if "neuron" in state:
-        return state
+        return defaults | state
     old = state
     state = defaults | old
     for name in ("scaler_", "target_scaler_", "_raw", "_reach", "_varied", "_target_varied"):

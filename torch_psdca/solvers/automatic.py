@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torch_psdca.core.sparse import Inputs
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 
@@ -44,14 +45,15 @@ class EvidenceFit(NamedTuple):
 class TrialRows(NamedTuple):
     """The raw `sample` that settings are chosen on, and its standardised `inputs`.
 
-    With a `basis`, the inputs are in that basis, with a column of ones. The sample stands
-    for a `total` of so many rows.
+    For a built-in neuron they have a column of ones, and unless they are sparse they are in the
+    `basis`. The sample stands for a `total` of rows, which `are_many` if the family says so.
     """
 
     sample: TrainingSet
-    inputs: Tensor
+    inputs: Inputs
     basis: Tensor | None
     total: int
+    are_many: bool
 
 
 class Scaled(NamedTuple):

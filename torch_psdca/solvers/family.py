@@ -34,7 +34,7 @@ class Options:
 
     Attributes:
         held_out: The share of the rows to stop on, or None to choose it. The estimators set this.
-        deadline: That for choosing the settings. They set this too.
+        deadline: That of their budget, which covers the constructor and `fit`. They set this too.
         tuning: Changes to the family's own `Tuning`, for the ablation and the tests.
     """
 
@@ -150,7 +150,7 @@ class Family(ABC, Generic[P, S]):
     def trial_neuron(self) -> Kind:
         """The neuron, with output weights, whose random features the evidence is taken on."""
 
-    def has_many_rows(self, rows: int) -> bool:
+    def has_many_rows(self, rows: int, are_sparse: bool) -> bool:
         """Whether a run with automatic settings on so many goes on choosing them as it trains."""
         return False
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core import rotation
+from torch_psdca.core.sparse import dense
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
@@ -42,7 +43,7 @@ def in_seen_directions(
     basis = None
     if kind_of(model.neuron).closed_form:
         like = workplace(model)
-        basis = rotation.principal_directions(rows.inputs.whole().to(like)).to(like.dtype)
+        basis = rotation.principal_directions(dense(rows.inputs.whole()).to(like)).to(like.dtype)
     return _bound(model, rows, standard, basis)
 
 
@@ -64,7 +65,7 @@ def _bound(
 ) -> ParticleProblem:
     like = workplace(model)
     neuron = kind_of(model.neuron)
-    inputs = rows.inputs.whole().to(like)
+    inputs = dense(rows.inputs.whole()).to(like)
     scale = (standard or model).scale
     whole: Autograd | ClosedForm
     if not isinstance(neuron, BuiltIn):

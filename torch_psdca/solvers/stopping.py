@@ -28,6 +28,7 @@ class Stop(Enum):
     STALLED = "stalled"  # Progress has ended, but the state cannot be trusted.
     EPOCHS = "max_epochs"
     SECONDS = "max_seconds"
+    INTERRUPTED = "interrupted"  # An estimator keeps the model that Ctrl-C leaves.
     # These end only the loops within a path and a certificate.
     STEADY = "steady"  # Little is left to gain.
     RENEWED = "renewed"  # The particles are as new.

@@ -14,8 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sparse import FEWEST_SPARSE, SparseRows, is_sparse
 from torch_psdca.tables.levels import CODE_BITS
-from torch_psdca.tables.tensors import Names, as_tensor, column_names, require_same_columns
+from torch_psdca.tables.tensors import (
+    Names,
+    as_sparse_rows,
+    as_tensor,
+    column_names,
+    require_same_columns,
+)
 
 # So many of a column's commonest levels get an input each. More fit them better, in dearer steps.
 MOST_LEVELS = 64
@@ -38,6 +45,10 @@ class Columns(NamedTuple):
 
     @staticmethod
     def of(x: Any) -> "Columns":
+        if is_sparse(x) and min(x.shape) >= FEWEST_SPARSE:
+            has_gaps = as_sparse_rows(x, "x").values.isnan().any()
+            if not has_gaps:
+                return Columns()  # An encoding would make the rows dense.
         if not _is_table(x):
             shape = x.shape if hasattr(x, "shape") else as_tensor(x, "x").shape
             return Columns(kinds=(ColumnKind.NUMBER,) * int(np.prod(shape[1:])))
@@ -60,9 +71,11 @@ class Columns(NamedTuple):
         levels = (tuple(dict.fromkeys(chain(*by_part))) for by_part in by_column)
         return parts[0]._replace(levels=tuple(levels))
 
-    def codes(self, x: Any, name: str) -> Tensor:
-        """The cells of `x` as numbers. A tensor is taken to hold them already."""
+    def codes(self, x: Any, name: str) -> Any:
+        """The cells of `x` as numbers, in `Inputs`. A tensor is taken to hold them already."""
         require_same_columns(column_names(x), self.names, name)
+        if is_sparse(x) and ColumnKind.TEXT not in (self.kinds or ()):
+            return self._sparse_codes(x, name)
         if self.kinds is None:
             return as_tensor(x, name)
         if hasattr(x, "toarray"):
@@ -91,16 +104,25 @@ class Columns(NamedTuple):
             levels=tuple(map(tuple, found["levels"])),
         )
 
+    def _sparse_codes(self, x: Any, name: str) -> SparseRows:
+        rows = as_sparse_rows(x, name)
+        is_infinite = rows.values.isinf()
+        if is_infinite.any():
+            row = int(rows.rows[is_infinite][0])
+            raise self._infinity_error(name, row, int(rows.columns[is_infinite][0]))
+        return rows
+
     def _refuse_infinity(self, values: Tensor, name: str) -> None:
         if values.ndim < 2:
             return
         infinite = values.isinf().flatten(1).nonzero()
         if len(infinite):
             row, column = infinite[0].tolist()
-            label = repr(self.names[int(column)]) if self.names else column
-            raise ValueError(
-                f"{name} has an infinity in column {label}, row {row} (counted from 0)"
-            )
+            raise self._infinity_error(name, row, column)
+
+    def _infinity_error(self, name: str, row: int, column: int) -> ValueError:
+        label = repr(self.names[column]) if self.names else column
+        return ValueError(f"{name} has an infinity in column {label}, row {row} (counted from 0)")
 
 
 class CellError(ValueError, TypeError):

@@ -1,11 +1,14 @@
 """Turns arrays, frames and lists into tensors, or says why one is not a table of numbers."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from torch_psdca.core.sparse import Inputs, SparseRows
 
 Names = tuple[str, ...] | None
 
@@ -27,6 +30,23 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return tensor
 
 
+def as_sparse_rows(matrix: Any, name: str) -> SparseRows:
+    """From SciPy's or PyTorch's sparse matrix."""
+    if matrix.ndim != 2:
+        raise ValueError(f"a sparse {name} must have rows and columns, got {list(matrix.shape)}")
+    if isinstance(matrix, Tensor):
+        rows = SparseRows.of(matrix)
+        return replace(rows, values=as_tensor(rows.values, name))
+    by_row = matrix.tocsr(copy=True)
+    by_row.sum_duplicates()
+    return SparseRows(
+        starts=torch.from_numpy(by_row.indptr).long(),
+        columns=torch.from_numpy(by_row.indices).long(),
+        values=as_tensor(by_row.data, name),
+        width=matrix.shape[1],
+    )
+
+
 def require_unmasked(values: Any, name: str) -> None:
     """A conversion would drop the mask, and keep whatever stands under it."""
     if not isinstance(values, (list, tuple)):
@@ -40,10 +60,14 @@ def require_unmasked(values: Any, name: str) -> None:
             )
 
 
-def require_finite(values: Tensor, name: str, dtype: torch.dtype, first_row: int = 0) -> None:
+def require_finite(values: Inputs, name: str, dtype: torch.dtype, first_row: int = 0) -> None:
     """Even once they are cast to `dtype`."""
-    is_finite = values.to(dtype).isfinite().reshape(len(values), -1).all(1)
-    bad = (~is_finite).nonzero()
+    if isinstance(values, SparseRows):
+        bad = values.rows[~values.values.to(dtype).isfinite()]
+    elif values.to(dtype).sum().isfinite():  # This takes a fifth of the time of the search.
+        return
+    else:
+        bad = (~values.to(dtype).isfinite()).nonzero()[:, 0]
     if len(bad):
         row = first_row + int(bad[0])
         raise ValueError(f"{name} has NaN or infinity, as {dtype}, in row {row} (counted from 0)")

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.ranks import Ranks
+from torch_psdca.core.sizes import Proportional
 from torch_psdca.data import origins
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
@@ -34,11 +35,14 @@ FIRST_DECAY = (
 # more accuracy than they save time. Of the rows, so many must be independent.
 MANY_ROWS = 5000
 MANY_ORIGINS = 1000
+HELD_OUT = Proportional(
+    0.08, least=400, most=10_000
+)  # More stop a run more surely, and teach it less.
 
 
 def held_out_share(rows: int) -> float:
-    """Of a run on many rows. More stop it more surely, and teach it less."""
-    return min(0.08, 10_000 / rows)
+    """Of a run on many rows."""
+    return min(HELD_OUT.of(rows) / rows, FewRows.held_out)
 
 
 def for_many_rows(standard: Standard, fit: EvidenceFit, directions: int, rows: int) -> Standard:

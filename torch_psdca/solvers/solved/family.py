@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_psdca.core import rotation
 from torch_psdca.core.process_group import RowRanks
 from torch_psdca.core.ranks import Ranks
+from torch_psdca.core.sparse import SparseRows, with_ones
 from torch_psdca.data import origins
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import workplace
@@ -86,7 +87,7 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     def directions(
         self, rows: TrainingSet, standard: Standard | None, from_backbone: bool
     ) -> Tensor | None:
-        if not self.neuron.closed_form:
+        if not self.neuron.closed_form or any(self.ranks.row_holders(rows.inputs.is_sparse)):
             return None
         like = workplace(self.model)
         if standard is not None and not from_backbone:  # Automatic settings leave out the least.
@@ -108,12 +109,17 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     ) -> SolvedProblem:
         like = workplace(self.model)
         basis = None if basis is None else basis.to(like)
-        blocks = _placed(rows, like, basis)
-        no_rows = next(iter(blocks))[:0].clone()
+        blocks = self._placed(rows, basis)
+        first_block = next(iter(blocks))
+        no_rows = like.new_empty(0, first_block.shape[1])
         plan = self.budget.block_plan(len(rows), no_rows.shape[1])
+        if isinstance(first_block, SparseRows):
+            blocks = Blocks.held([blocks.whole()])
+        elif plan.holds_inputs:
+            blocks = Blocks.held([_held(blocks, no_rows)])
         hidden = Hidden(
             neuron=self.neuron,
-            parts=Blocks.held([_held(blocks, no_rows)]) if plan.holds_inputs else blocks,
+            parts=blocks,
             like=no_rows,
             basis=basis,
             outputs=self.model.out_features,
@@ -137,7 +143,7 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
 
     def with_validation(self, problem: SolvedProblem, rows: TrainingSet) -> SolvedProblem:
         def read() -> Rows:
-            inputs = _placed(rows, problem.like, problem.hidden.basis).whole()
+            inputs = self._placed(rows, problem.hidden.basis).whole()
             return Rows(inputs, rows.loss.to(problem.like))
 
         return replace(problem, split=problem.split.with_validation(read))
@@ -165,21 +171,23 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
 
     def choose_scale(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Scaled:
         hidden = Hidden.held(self.neuron, rows.inputs, rows.basis, self.model.out_features)
-        if self.has_many_rows(rows.total):
+        if rows.are_many:
             return Scaled(automatic.for_many_rows(standard, fit, hidden.width, rows.total))
-        loss = standard.loss(rows.sample.loss).to(rows.inputs)
+        loss = standard.loss(rows.sample.loss).to(hidden.like)
         search = automatic.FewRows(fit, hidden, rows.sample, loss)
-        return search.scaled(standard, self.options.deadline)
+        return search.scaled(standard, self.options.deadline.for_share(0.5))
 
     def first_phase(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Start:
-        if self.has_many_rows(rows.total):
+        if rows.are_many:
             return automatic.plan(fit, standard.scale, rows.total)
         return Start()
 
-    def has_many_rows(self, rows: int) -> bool:
+    def has_many_rows(self, rows: int, are_sparse: bool) -> bool:
         options = self.options
         if options.held_out == 0 or options.particle_schedule is not None:
             return False
+        if are_sparse:  # In so many directions, the optimum's few particles are mostly noise.
+            return True
         independent_rows = rows / (options.draws or 1)
         return rows >= automatic.MANY_ROWS and independent_rows >= automatic.MANY_ORIGINS
 
@@ -192,12 +200,12 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
         intercepts = self.model.out_features
         return super().position_width(inputs) + intercepts
 
-
-def _placed(rows: TrainingSet, like: Tensor, basis: Tensor | None) -> Blocks:
-    """The inputs on the device, and with a column of ones in the basis if there is one."""
-    if basis is None:
-        return rows.inputs.map(methodcaller("to", like))
-    return rows.inputs.times(basis)
+    def _placed(self, rows: TrainingSet, basis: Tensor | None) -> Blocks:
+        """The inputs on the device, as a `Hidden` takes them."""
+        if basis is not None:
+            return rows.inputs.times(basis)
+        blocks = rows.inputs.map(methodcaller("to", workplace(self.model)))
+        return blocks.map(with_ones) if self.neuron.closed_form else blocks
 
 
 def _held(blocks: Blocks, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_psdca.core import precision
 from torch_psdca.core.ranks import Ranks
-from torch_psdca.core.sizes import divided_up
+from torch_psdca.core.sparse import Inputs, SparseRows, evenly_split
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.network.neurons import Kind
 
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     """Some `rows`, their `inputs`, and the particles' `features` φ on them, `[M, rows]`."""
 
     rows: slice
-    inputs: Tensor
+    inputs: Inputs
     features: Tensor
 
 
@@ -33,8 +33,8 @@ class Hidden:
     Attributes:
         parts: The inputs, some rows at a time.
         like: A tensor with no rows, of the inputs' width, dtype and device.
-        basis: That of a built-in neuron. The inputs, with a column of ones, and the hidden weights
-            are in this basis.
+        basis: A built-in neuron's inputs have a column of ones. They and the hidden weights are in
+            this basis, unless they are sparse.
         ranks: Those that share out the rows.
         block_size: The most particles × rows in a block.
         kept_size: The most particles × rows whose features may be kept from one sum to the next.
@@ -54,12 +54,12 @@ class Hidden:
         object.__setattr__(self, "bfloat16", precision.bfloat16_pays(self.like))
 
     @staticmethod
-    def held(neuron: Kind, inputs: Tensor, basis: Tensor | None, outputs: int) -> "Hidden":
+    def held(neuron: Kind, inputs: Inputs, basis: Tensor | None, outputs: int) -> "Hidden":
         """On a few rows in one process."""
         return Hidden(
             neuron=neuron,
             parts=Blocks.held([inputs]),
-            like=inputs[:0],
+            like=torch.empty(0, inputs.shape[1], dtype=inputs.dtype, device=inputs.device),
             basis=basis,
             outputs=outputs,
             ranks=Ranks(total=0),
@@ -67,9 +67,9 @@ class Hidden:
 
     @property
     def width(self) -> int:
-        if self.basis is None:
-            return self.neuron.num_parameters(self.like.shape[1], self.outputs) - self.outputs
-        return self.basis.shape[1]
+        if self.neuron.closed_form:
+            return self.like.shape[1]
+        return self.neuron.num_parameters(self.like.shape[1], self.outputs) - self.outputs
 
     def blocks(self, weights: Tensor, stride: int = 1) -> Iterator[Block]:
         """With a `stride`, only every so many of a block's rows have `features`."""
@@ -77,7 +77,7 @@ class Hidden:
         start = 0
         for index in range(len(self.parts.lengths)):
             part = self.parts.read(index)  # A rank with no rows here must still join each sum.
-            for inputs in part.tensor_split(max(divided_up(len(part), length), 1)):
+            for inputs in evenly_split(part, length):
                 stop = start + len(inputs)
                 yield Block(slice(start, stop), inputs, self.features(weights, inputs[::stride]))
                 start = stop
@@ -110,21 +110,27 @@ class Hidden:
         return [piece.view(values.shape) for piece, values in zip(pieces, tensors, strict=True)]
 
     def laid_out(self, weights: Tensor) -> Tensor:
-        """In memory, as the products take them fastest."""
+        """In memory as the products take them fastest. Unrotated inputs look up whole columns."""
+        if self.neuron.closed_form and self.basis is None:
+            return weights.T.contiguous().T
         return weights.contiguous()
+
+    def features(self, weights: Tensor, inputs: Inputs) -> Tensor:
+        if not self.neuron.closed_form:
+            return self.neuron.hidden(weights, inputs)
+        sums = (inputs @ weights.T).T if isinstance(inputs, SparseRows) else weights @ inputs.T
+        return self.neuron.built_in("a closed form").activate_(sums)
 
     def pullback(self, weights: Tensor, block: Block, pulls: Tensor) -> Tensor:
         """The gradient of Σ `pulls`·φ by the hidden weights."""
-        if self.basis is None:
-            backward = torch.func.vjp(lambda own: self.features(own, block.inputs), weights)[1]
+        inputs = block.inputs
+        if not self.neuron.closed_form:
+            backward = torch.func.vjp(lambda own: self.features(own, inputs), weights)[1]
             gradient: Tensor = backward(pulls)[0]
             return gradient
-        slopes = self.neuron.built_in("rotation").times_slopes(pulls, block.features)
+        slopes = self.neuron.built_in("a closed form").times_slopes(pulls, block.features)
+        if isinstance(inputs, SparseRows):
+            return (inputs.t() @ slopes.T.contiguous()).T
         if self.bfloat16:
-            return (slopes.bfloat16() @ block.inputs.bfloat16()).to(weights.dtype)
-        return slopes @ block.inputs
-
-    def features(self, weights: Tensor, inputs: Tensor) -> Tensor:
-        if self.basis is None:
-            return self.neuron.hidden(weights, inputs)
-        return self.neuron.built_in("rotation").activate_(weights @ inputs.T)
+            return (slopes.bfloat16() @ inputs.bfloat16()).to(weights.dtype)
+        return slopes @ inputs

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.sizes import divided_up
-from torch_psdca.data.blocks import joined
+from torch_psdca.core.sparse import Inputs, joined
 from torch_psdca.data.sample import evenly_spaced
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.solved.hidden import Hidden
@@ -23,14 +23,14 @@ USES = 2
 class Rows(NamedTuple):
     """Some rows in memory, with their inputs in the form that `Hidden` takes."""
 
-    inputs: Tensor
+    inputs: Inputs
     loss: RowLoss
 
 
 class Batch(NamedTuple):
     """`places` are its rows' numbers among this rank's."""
 
-    inputs: Tensor
+    inputs: Inputs
     places: Tensor
 
 

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_psdca.core.sparse import Inputs
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.solved.batches.network import Network
 from torch_psdca.solvers.solved.hidden import Block
@@ -73,7 +74,7 @@ class Chain:
         """It changes with the next step."""
         return Network(self._hidden.weights, self._output.weights, self._intercept)
 
-    def step(self, inputs: Tensor, loss: RowLoss, rows_stood_for: float) -> Tensor:
+    def step(self, inputs: Inputs, loss: RowLoss, rows_stood_for: float) -> Tensor:
         """Each row of this rank's batch stands for so many. Returns their duals."""
         problem = self._problem
         hidden = problem.hidden

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.core.sizes import at_once, divided_up
+from torch_psdca.core.sizes import at_once
+from torch_psdca.core.sparse import Inputs, evenly_split
 from torch_psdca.solvers.solved.problem import SolvedProblem
 from torch_psdca.solvers.solved.split import Rows
 
@@ -32,13 +33,12 @@ class Network(NamedTuple):
         """β, the factors on the features."""
         return self.output_weights * (problem.scale / len(self.output_weights))
 
-    def predictions(self, problem: SolvedProblem, inputs: Tensor) -> Tensor:
+    def predictions(self, problem: SolvedProblem, inputs: Inputs) -> Tensor:
         """In float64."""
         coefficients = self.coefficients(problem).T
-        count = divided_up(len(inputs), at_once(len(self.hidden_weights)))
         parts = [
             coefficients @ problem.hidden.features(self.hidden_weights, part)
-            for part in inputs.tensor_split(max(count, 1))
+            for part in evenly_split(inputs, at_once(len(self.hidden_weights)))
         ]
         return torch.cat(parts, 1).T.double() + self.intercept
 
