@@ -442,7 +442,8 @@ class PSDCA(torch.optim.Optimizer):
             run.commit(problem, state, idle_steps)
         finally:
             if has_chosen and run.state is state:
-                self.param_groups[0]["lambda1"], self.param_groups[0]["lambda2"] = state.lambdas
+                lambda1, lambda2 = state.lambdas
+                self.param_groups[0].update(lambda1=lambda1, lambda2=lambda2)
 
     def _update_rows(self, rows: Tensor) -> None:
         if not len(rows):

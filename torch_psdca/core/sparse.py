@@ -103,7 +103,8 @@ class SparseRows:
             include_last_offset=True,
         )
 
-    def t(self) -> "SparseRows":
+    @cached_property
+    def T(self) -> "SparseRows":
         return SparseRows.of_entries(self.columns, self.rows, self.values, self.shape[::-1])
 
     def scaled(self, factors: Tensor) -> "SparseRows":

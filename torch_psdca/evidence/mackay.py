@@ -23,6 +23,7 @@ from torch_psdca.solvers.solved.ridge import FIRST_ITERATIONS, Ridge
 
 ROUNDS = 8  # Of the update, at most.
 SETTLED = 0.15  # They end once the ridge's logarithm changes by less than this.
+ROUGHNESS = 3e-3  # Of each round's solve. The next round starts from it.
 # Outputs' weights are powers of this. The evidence is no finer, and alike ones share a factor.
 WEIGHT_STEP = 4.0
 # A ridge may shrink the best constant logit by this much, at most. Less needs smaller inputs.
@@ -108,7 +109,7 @@ def mackay(
 
 def _regress(system: Ridge, ridge: float, guess: Tensor, label_noise: float) -> _Regression:
     loss = system.problem.loss
-    solution = system.solve(FIRST_ITERATIONS, guess)
+    solution = system.solve(FIRST_ITERATIONS, guess, least_share=ROUGHNESS)
     curvature = loss.curvature(solution.predictions)
     totals = curvature.sum(0)
 

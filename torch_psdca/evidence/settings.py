@@ -32,6 +32,9 @@ BINARY_SCALE = 10.0
 CLASSES_SCALE = 5.0
 # So many nats of evidence decide for a spread for each column, or against a warm start.
 DECISIVE = 5.0
+# On many rows, the ridge is chosen on so many, and the columns are measured on about so many cells.
+ROUGH_TRIAL_ROWS = 3000
+WIDE_SAMPLE = 2**21
 
 
 class Settings(NamedTuple):
@@ -74,7 +77,7 @@ class Selection:
             deviation = REACH / math.sqrt(model.in_features)
             return Settings(None, *self._completed(lambda1, lambda2, model.scale, deviation))
         if lambda1 is None and lambda2 is None:
-            return self._merged()._by_evidence(kept)
+            return self._merged()._thinned()._by_evidence(kept)
         standard = self._kept_or(self._plain, kept)
         deviation = float(standard.maps.deviation)
         return Settings(standard, *self._completed(lambda1, lambda2, standard.scale, deviation))
@@ -223,6 +226,13 @@ class Selection:
         total = round(self.total * len(rows) / len(self.sample))
         return replace(self, sample=rows, total=total)
 
+    def _thinned(self) -> "Selection":
+        """On many wide rows, measuring every column of the sample would outlast the training."""
+        most = max(WIDE_SAMPLE // self._model.in_features, ROUGH_TRIAL_ROWS)
+        if len(self.sample) <= most or self.sample.inputs.is_sparse or not self._has_many_rows:
+            return self
+        return replace(self, sample=part_of(self.sample, evenly_spaced(len(self.sample), most)))
+
     def _trial_rows(self, standard: Standard) -> TrialRows:
         inputs = self._inputs(standard)
         basis = None
@@ -232,7 +242,7 @@ class Selection:
             basis = leading_directions(inputs).to(inputs)
         sample = self.sample
         if self._has_many_rows:  # Training corrects a rough ridge.
-            taken = evenly_spaced(len(sample), TRIAL_ROWS * 3 // 2)
+            taken = evenly_spaced(len(sample), ROUGH_TRIAL_ROWS)
             sample = part_of(sample, taken)
             inputs = inputs[taken.to(inputs.device)]
         inputs = inputs if basis is None else rotated(inputs, basis)

@@ -53,17 +53,17 @@ class CrossEntropy(Loss):
         return predictions.logsumexp(-1) - (targets * predictions).sum(-1)
 
     def derivative(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        return predictions.softmax(-1) - targets
+        return _softmax(predictions) - targets
 
     def curvature(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        probabilities = predictions.softmax(-1)
+        probabilities = _softmax(predictions)
         return probabilities * (1 - probabilities)
 
     def root(
         self, predictions: Tensor, targets: Tensor, factors: Tensor | float, duals: Tensor | None
     ) -> Root:
         """With `duals` it is the root of the secant, for the reason that `Loss.secant` gives."""
-        weights = (factors * predictions.softmax(1)).clamp(min=MIN_CURVATURE)
+        weights = (factors * _softmax(predictions)).clamp(min=MIN_CURVATURE)
         if duals is None:
             return SoftmaxRoot(weights)
         at_duals = duals + factors * targets
@@ -82,3 +82,8 @@ class CrossEntropy(Loss):
         counts = torch.arange(1, s.shape[-1] + 1, device=s.device)
         levels = (s.sort(dim=-1, descending=True).values.cumsum(-1) - 1) / counts
         return (s - levels.amax(-1, keepdim=True)).clamp_(min=0) - targets
+
+
+def _softmax(predictions: Tensor) -> Tensor:
+    """Over the classes. Where those are few and come last, PyTorch takes six times as long."""
+    return predictions.movedim(-1, 0).softmax(0).movedim(0, -1)

@@ -244,7 +244,9 @@ class ReLU(Gated):
         return doubled.relu_().mul_(0.5)
 
     def times_slopes(self, values: Tensor, activations: Tensor) -> Tensor:
-        product: Tensor = torch.ops.aten.threshold_backward(values, activations, 0)
+        """It overwrites the `values`. A third array of their size would not fit in the cache."""
+        backward = torch.ops.aten.threshold_backward.grad_input
+        product: Tensor = backward(values, activations, 0, grad_input=values)
         return product
 
 

@@ -28,16 +28,14 @@ from torch_psdca.solvers.solved.tuning import SolvedTuning
 from torch_psdca.solvers.stopping import Stop
 
 COOLEST = 4.0  # The temperature of a run on mini-batches. Cooler ones converge more slowly.
-FIRST_DECAY = (
-    4.0  # A run on many rows starts at this, and one on few takes it if it cannot try any.
-)
+# A run on many rows starts at this decay, and one on few takes it if it cannot try any.
+FIRST_DECAY = 4.0
 # On many rows a run trains on mini-batches and stops on held-out rows. On fewer, those would cost
 # more accuracy than they save time. Of the rows, so many must be independent.
 MANY_ROWS = 5000
 MANY_ORIGINS = 1000
-HELD_OUT = Proportional(
-    0.08, least=400, most=10_000
-)  # More stop a run more surely, and teach it less.
+# More held-out rows stop a run more surely, and teach it less.
+HELD_OUT = Proportional(0.08, least=400, most=10_000)
 
 
 def held_out_share(rows: int) -> float:

@@ -122,7 +122,7 @@ class Hidden:
         return self.neuron.built_in("a closed form").activate_(sums)
 
     def pullback(self, weights: Tensor, block: Block, pulls: Tensor) -> Tensor:
-        """The gradient of Σ `pulls`·φ by the hidden weights."""
+        """The gradient of Σ `pulls`·φ by the hidden weights. It may overwrite the `pulls`."""
         inputs = block.inputs
         if not self.neuron.closed_form:
             backward = torch.func.vjp(lambda own: self.features(own, inputs), weights)[1]
@@ -130,7 +130,7 @@ class Hidden:
             return gradient
         slopes = self.neuron.built_in("a closed form").times_slopes(pulls, block.features)
         if isinstance(inputs, SparseRows):
-            return (inputs.t() @ slopes.T.contiguous()).T
+            return (inputs.T @ slopes.T.contiguous()).T
         if self.bfloat16:
             return (slopes.bfloat16() @ inputs.bfloat16()).to(weights.dtype)
         return slopes @ inputs

@@ -169,12 +169,17 @@ class Ridge:
             residuals=torch.stack([step.squared_residual for step in taken]) / (2 * self.nat),
         )
 
-    def solve(self, iterations: int, guess: Tensor | None = None) -> Solution:
-        """From afar, by Newton steps that a line search shortens. `guess` is of the predictions."""
+    def solve(
+        self, iterations: int, guess: Tensor | None = None, least_share: float = 0.0
+    ) -> Solution:
+        """From afar, by Newton steps that a line search shortens. `guess` is of the predictions.
+
+        For a rough solve, it ends on a step that makes under `least_share` of the whole fall.
+        """
         loss = self.problem.loss
         z = self.penalty.new_zeros(len(self.penalty), self.hidden.outputs)
         predictions = z.new_zeros(len(loss), self.hidden.outputs)
-        energy = float(self.energy(z, predictions))
+        energy = first_energy = float(self.energy(z, predictions))
         around = predictions if guess is None else guess
         for step in range(self.most_newton_steps):
             if step == 0 or not loss.base.quadratic:
@@ -192,7 +197,8 @@ class Ridge:
                     energy = trial_energy
                     break
             # A step around the guess may have gained little only because the guess was bad.
-            if before - energy < self.least_fall and around is not guess:
+            least_fall = max(self.least_fall, least_share * (first_energy - energy))
+            if before - energy < least_fall and around is not guess:
                 break
             around = predictions
         duals = loss.derivative(predictions)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_psdca.core.sizes import divided_up
-from torch_psdca.core.sparse import Inputs, joined
+from torch_psdca.core.sparse import Inputs, SparseRows, joined
 from torch_psdca.data.sample import evenly_spaced
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.solved.hidden import Hidden
@@ -32,6 +33,9 @@ class Batch(NamedTuple):
 
     inputs: Inputs
     places: Tensor
+
+    def of(self, rows: Tensor) -> "Batch":
+        return Batch(self.inputs.index_select(0, rows), self.places.index_select(0, rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,20 +73,22 @@ class Split:
         """Evenly spaced training rows."""
         return self._gathered[1]
 
-    def batches(self, length: int, count: int, generator: torch.Generator) -> Iterator[Batch]:
+    def batches(
+        self, length: int, count: int, directions: int, generator: torch.Generator
+    ) -> Iterator[Batch]:
         """Without end, in shuffled passes, within which the batches' errors cancel.
 
-        `count` is how many will be taken. The `generator` is on the CPU.
+        `count` is how many will be taken, with so many leading `directions`. The `generator` is on the CPU.
         """
         device = self.hidden.like.device
         for inputs, places in self._windows(length * count // USES, generator):
-            (training,) = (~self.is_held_out[places]).nonzero(as_tuple=True)
-            places = places.to(device)
-            whole_batches = max(len(training) // length, 1)
-            for _ in range(USES if len(training) else 0):
-                order = training[torch.randperm(len(training), generator=generator, device="cpu")]
-                for rows in order.to(device).split(length)[:whole_batches]:
-                    yield Batch(inputs.index_select(0, rows), places.index_select(0, rows))
+            training = (~self.is_held_out[places]).nonzero()[:, 0].to(device)
+            if isinstance(inputs, Tensor) and self.hidden.basis is not None:
+                inputs = inputs[:, -directions:]
+            if len(training):
+                window = Batch(inputs, places.to(device))
+                passes = _recurring if isinstance(inputs, SparseRows) else _reshuffled
+                yield from passes(window, training, length, generator)
 
     def _windows(self, rows: int, generator: torch.Generator) -> Iterator[Batch]:
         """Blocks that fit in memory together. They are evenly spaced, as rows may be sorted."""
@@ -109,3 +115,25 @@ class Split:
             return Rows(inputs[mask[is_wanted].to(device)], self.loss[mask.to(device)])
 
         return among_wanted(self.is_held_out), among_wanted(is_probed)
+
+
+def _reshuffled(
+    window: Batch, training: Tensor, length: int, generator: torch.Generator
+) -> Iterator[Batch]:
+    """Batches of one length, from the window's `training` rows."""
+    whole_batches = max(len(training) // length, 1)
+    for _ in range(USES):
+        for rows in _shuffled(training, generator).split(length)[:whole_batches]:
+            yield window.of(rows)
+
+
+def _recurring(
+    window: Batch, training: Tensor, length: int, generator: torch.Generator
+) -> Iterator[Batch]:
+    """The same batches again and again. Transposing sparse rows takes longer than a step."""
+    parts = _shuffled(training, generator).tensor_split(divided_up(len(training), length))
+    return cycle([window.of(rows) for rows in parts])
+
+
+def _shuffled(rows: Tensor, generator: torch.Generator) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=generator, device="cpu").to(rows.device)]

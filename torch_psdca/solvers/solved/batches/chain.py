@@ -8,7 +8,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.sparse import Inputs
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.solved.batches.network import Network
@@ -23,7 +25,8 @@ class _Layer:
     memory = 10  # The steps that a direction's mean square force is taken over.
 
     def __init__(self, weights: Tensor, prior_std: float, shared_dims: tuple[int, ...]) -> None:
-        self.weights = weights.clone()
+        # The prior shrinks an unused weight for ever, and subnormal numbers are slow.
+        self.weights = functional.hardshrink(weights, ROUNDING * prior_std)
         self._velocity = torch.zeros_like(self.weights)
         self._shared_dims = shared_dims
         self._decay = prior_std**-2
@@ -49,7 +52,7 @@ class Chain:
     """
 
     warm_up = 5  # The step rises over so many, while its size is being measured.
-    output_ratio = 10.0  # A particle's output weights move so many times as far as a hidden one.
+    output_ratio = 2.5  # A particle's output weights move so many times as far as a hidden one.
     intercept_rate = 0.5  # The share of its Newton step. More follows the batches' noise.
 
     def __init__(

@@ -5,6 +5,7 @@ from itertools import islice
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_psdca.core.randomness import branch, normal
 from torch_psdca.core.weights import Weights
@@ -24,12 +25,13 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
     """From the model's newest particles, or from the prior's with output weights of 0."""
     problem = epoch.problem
     count = min(epoch.tuning.batches.width(problem), epoch.ranks.total)
+    width = problem.hidden.width
+    directions = width if state.active else epoch.tuning.batches.first_directions(problem)
     if state.active:
         positions = state.positions[torch.arange(count, device=problem.device) % state.active]
     else:
-        draws = normal((count, problem.hidden.width), problem.like, epoch.generator)
-        tails = draws.new_zeros(count, 2 * problem.hidden.outputs)
-        positions = torch.cat([problem.prior_std * draws, tails], 1)
+        draws = problem.prior_std * normal((count, directions), problem.like, epoch.generator)
+        positions = functional.pad(draws, (width - directions, 2 * problem.hidden.outputs))
     network = centred(
         problem, Network.of(problem, positions), problem.split.probe, rounds=12
     ).network
@@ -44,6 +46,7 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
             chain=positions,
             lambda1=problem.lambda1,
             least_lambda1=min(plan.least_lambda1, problem.lambda1),
+            directions=directions,
         ),
     )
 
@@ -59,9 +62,9 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
     curvature = mean_over_ranks(problem, probe.loss.curvature(old_predictions))
 
     duals = state.duals.clone()
-    chain = _run_chain(replace(epoch, problem=problem), last, curvature, duals)
-    moving = centred(problem, chain.network, probe)
-    new = centred(problem, chain.mean, probe)
+    chain = run_chain(replace(epoch, problem=problem), last, curvature, duals)
+    moving = centred(problem, chain.network.widened(problem), probe)
+    new = centred(problem, chain.mean.widened(problem), probe)
 
     held_out = problem.split.held_out.inputs
     new_held_out = new.network.predictions(problem, held_out)
@@ -71,7 +74,8 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
     # A warm start's model has seen the held-out rows, so the first epoch need not beat it.
     is_first = last.epochs == 0
     is_kept = is_first or comparison.gain > schedule.margin * comparison.standard_error
-    is_idle = not is_first and comparison.gain <= pace * schedule.least_gain * comparison.room
+    record_gain = 0.0 if is_first else comparison.gain - last.excess
+    is_idle = not is_first and record_gain <= pace * schedule.least_gain * comparison.room
 
     # These duals were not fitted to the particles as they stand now.
     old_duals = probe.loss.derivative(old_predictions)
@@ -97,8 +101,12 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
             chain=moved,
             lambda1=max(last.lambda1 * schedule.cooling**pace, last.least_lambda1),
             least_lambda1=last.least_lambda1,
+            directions=min(2 * last.directions, problem.hidden.width)
+            if is_idle
+            else last.directions,
             epochs=last.epochs + 1,
             idle_epochs=last.idle_epochs + pace if is_idle else 0.0,
+            excess=max(-record_gain if is_kept else last.excess, 0.0),
             loss=loss,
             held_out_error=held_out_error(problem, new_held_out if is_kept else old_held_out),
         ),
@@ -120,7 +128,7 @@ def work(epoch: SolvedEpoch, last: Batching) -> float:
     return schedule.steps(problem, last.epochs) * batch_share * len(last.chain) / epoch.ranks.total
 
 
-def _run_chain(epoch: SolvedEpoch, last: Batching, curvature: Tensor, duals: Tensor) -> Chain:
+def run_chain(epoch: SolvedEpoch, last: Batching, curvature: Tensor, duals: Tensor) -> Chain:
     """It writes each row's newest dual to `duals`."""
     problem = epoch.problem
     schedule = epoch.tuning.batches
@@ -129,15 +137,18 @@ def _run_chain(epoch: SolvedEpoch, last: Batching, curvature: Tensor, duals: Ten
     step_size = schedule.step_size * schedule.slowing**last.epochs * min(epoch.lr, 1)
     # With a row's worth of curvature more, one rare label cannot throw the intercept far.
     damped_curvature = curvature + problem.mean_factor / batch_rows
-    chain = Chain(problem, Network.of(problem, last.chain), step_size, damped_curvature)
+    start = Network.of(problem, last.chain).narrowed(last.directions)
+    chain = Chain(problem, start, step_size, damped_curvature)
 
     steps = schedule.steps(problem, last.epochs)
     own_length = max(round(batch_rows * len(problem.loss) / problem.rows), 1)
     generator = branch(epoch.generator, epoch.ranks.rank, torch.device("cpu"))
-    batches = islice(split.batches(own_length, steps, generator), steps)
+    batches = islice(split.batches(own_length, steps, last.directions, generator), steps)
     for count, (inputs, places) in enumerate(batches):
         rows_stood_for = len(problem.loss) / len(places)
-        duals[places] = chain.step(inputs, problem.loss[places], rows_stood_for)
+        loss = problem.loss.index_select(places)
+        batch_duals = chain.step(inputs, loss, rows_stood_for)
+        duals.index_copy_(0, places, batch_duals)
         if count >= SETTLING * steps and count % REMEMBER_EVERY == 0:
             chain.remember()
     return chain

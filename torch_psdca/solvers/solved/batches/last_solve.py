@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.solvers.solved.batches.network import Network
@@ -20,6 +21,7 @@ from torch_psdca.solvers.solved.batches.state import Batching, Solved
 from torch_psdca.solvers.solved.hidden import Block
 from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
 from torch_psdca.solvers.solved.ridge import Ridge, preconditioned
+from torch_psdca.solvers.solved.split import Rows
 from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedState
 
 TIGHTENINGS = (1, 4, 16, 64, 256)  # The factors on the ridge that are tried, in turn.
@@ -27,6 +29,8 @@ TIGHTENINGS = (1, 4, 16, 64, 256)  # The factors on the ridge that are tried, in
 # so with all of it in λ1 it would fit too little.
 LAMBDA_SHARE = 0.25
 PASSES = 3  # The work of a usual solve, in gradient evaluations of its particles.
+
+HessianTimes = Callable[[Tensor], Tensor]
 
 
 class _Quadratic(NamedTuple):
@@ -41,14 +45,9 @@ class _Quadratic(NamedTuple):
     gram: Tensor
     curvatures: Tensor
     predictions: Tensor
-    hessian_times: Callable[[Tensor], Tensor]
 
     def without(self, part: "_Quadratic") -> "_Quadratic":
-        return self._replace(
-            gradient=self.gradient - part.gradient,
-            gram=self.gram - part.gram,
-            hessian_times=lambda z: self.hessian_times(z) - part.hessian_times(z),
-        )
+        return self._replace(gradient=self.gradient - part.gradient, gram=self.gram - part.gram)
 
 
 class _Choice(NamedTuple):
@@ -66,7 +65,8 @@ class _Solve:
         passes: Over all rows, so far.
     """
 
-    iterations = 8  # Of conjugate gradients, where the Gram matrix is not the Hessian.
+    iterations = 12  # Of conjugate gradients, where the Gram matrix is not the Hessian.
+    hessian_rows = 16  # Those take up to so many rows a particle. Fewer need more steps.
     most_steps = 20
     jitters = (1, 10, 100, 1000, 10_000)
     least_fall = 0.05  # A step that promises fewer nats is not taken.
@@ -86,9 +86,10 @@ class _Solve:
         training = self._at_start
         if problem.split.validation is None:
             training = training.without(_quadratic(held_out, self._start, gram=None))
+        hessian_times = self._hessian(training, left_out=problem.split.is_held_out)
         tried: list[_Choice] = []
         for tightening in TIGHTENINGS:
-            step, _ = self._newton_step(training, self._start, tightening)
+            step, _ = self._newton_step(training, hessian_times, self._start, tightening)
             predictions = held_out.predictions(self._start + step)
             loss = float(mean_over_ranks(problem, rows.loss.value(predictions)))
             if tried and not loss < tried[-1].loss:
@@ -101,7 +102,7 @@ class _Solve:
         penalty = tightening * self._ridge.penalty
         z = self._start
         here = self._at_start
-        step, fall = self._newton_step(here, z, tightening)
+        step, fall = self._newton_step(here, self._hessian(here), z, tightening)
         for _ in range(self.most_steps):
             if not fall > self.least_fall * self._ridge.nat:
                 break
@@ -111,23 +112,44 @@ class _Solve:
             if self._agreed(rise) < 0:
                 z = z + step
                 here = there
-                step, fall = self._newton_step(here, z, tightening)
+                step, fall = self._newton_step(here, self._hessian(here), z, tightening)
             else:
                 step = step / 2
                 fall = fall / 2
         return z, here.predictions
 
-    def _newton_step(self, loss: _Quadratic, z: Tensor, tightening: float) -> tuple[Tensor, float]:
-        """With the fall of the objective that it promises."""
+    def _hessian(self, loss: _Quadratic, left_out: Tensor | None = None) -> HessianTimes | None:
+        """From some rows, drawn by their curvature. None if the Gram matrix is the Hessian."""
         problem = self._problem
+        if problem.hidden.outputs == 1 or problem.loss.base.quadratic:
+            return None
+        curvature = problem.loss.curvature(loss.predictions).sum(1).cpu()
+        if left_out is not None:
+            curvature = curvature.masked_fill(left_out, 0)
+        own_share = len(curvature) / problem.rows
+        chances = _chances(curvature, self.hessian_rows * len(self._start) * own_share)
+        is_drawn = functional.pad(chances.cumsum(0).round(), (1, 0)).diff() > 0
+        drawn = is_drawn.to(problem.device)
+        rows_stood_for = 1 / chances[is_drawn, None].to(problem.device)
+        sample = Rows(
+            inputs=problem.hidden.parts.where(is_drawn).whole(),
+            loss=problem.loss[drawn].times(rows_stood_for),
+        )
+        ridge = Ridge(problem.on(sample), self._ridge.weights)
+        return partial(ridge.hessian_times, sample.loss.root(loss.predictions[drawn]))
+
+    def _newton_step(
+        self, loss: _Quadratic, hessian_times: HessianTimes | None, z: Tensor, tightening: float
+    ) -> tuple[Tensor, float]:
+        """With the fall of the objective that it promises."""
         penalty = tightening * self._ridge.penalty
         downhill = -loss.gradient - penalty * z
         factor = self._factor(loss, penalty)
-        if problem.hidden.outputs == 1 or problem.loss.base.quadratic:
+        if hessian_times is None:
             step = preconditioned(factor, downhill)
         else:
             iterates = conjugate_gradients(
-                lambda direction: loss.hessian_times(direction) + penalty * direction,
+                lambda direction: hessian_times(direction) + penalty * direction,
                 downhill,
                 precondition=partial(preconditioned, factor),
             )
@@ -199,12 +221,16 @@ def _quadratic(ridge: Ridge, z: Tensor, gram: Tensor | None) -> _Quadratic:
 
     sums = ridge.hidden.sums(terms(block) for block in ridge.blocks())
     value, gradient, curvatures, *new_gram = sums
-    predictions = torch.cat(parts)
     return _Quadratic(
         value=value,
         gradient=gradient,
         gram=new_gram[0] if gram is None else gram,
         curvatures=curvatures,
-        predictions=predictions,
-        hessian_times=partial(ridge.hessian_times, loss.root(predictions)),
+        predictions=torch.cat(parts),
     )
+
+
+def _chances(sizes: Tensor, most: float) -> Tensor:
+    """In proportion to the sizes, for up to about so many to be drawn. Large ones are certain."""
+    sizes = sizes + torch.finfo(sizes.dtype).tiny
+    return (sizes / sizes.sum() * max(most, 1)).clamp(max=1)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_psdca.core.sizes import at_once
 from torch_psdca.core.sparse import Inputs, evenly_split
@@ -28,6 +29,17 @@ class Network(NamedTuple):
     def positions(self) -> Tensor:
         intercepts = self.intercept.to(self.output_weights).expand_as(self.output_weights)
         return torch.cat([self.hidden_weights, self.output_weights, intercepts], 1)
+
+    def narrowed(self, directions: int) -> "Network":
+        """With so many leading directions alone, which come last."""
+        return self._replace(hidden_weights=self.hidden_weights[:, -directions:])
+
+    def widened(self, problem: SolvedProblem) -> "Network":
+        """The way back."""
+        missing = problem.hidden.width - self.hidden_weights.shape[1]
+        if not missing:
+            return self
+        return self._replace(hidden_weights=functional.pad(self.hidden_weights, (missing, 0)))
 
     def coefficients(self, problem: SolvedProblem) -> Tensor:
         """β, the factors on the features."""

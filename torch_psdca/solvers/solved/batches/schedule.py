@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from torch_psdca.core.sizes import Proportional
+from torch_psdca.core.sparse import dense
 from torch_psdca.solvers.solved.problem import SolvedProblem
 
 
@@ -15,7 +16,11 @@ class Schedule:
         particles: For one output and up to so many directions. More fit finer detail, more slowly.
         batch: Its rows, by all the rows. More make a step's noise and its overhead smaller.
         gpu_batch: The least on a GPU, which launches would otherwise bound.
-        first_steps: In the first epoch, on up to `base_rows`. Fewer can stop a slow start.
+        first_weights: The first epoch trains about so many hidden weights. More see finer detail
+            at once, and fit more noise.
+        first_dropped: It leaves out directions with at most this share of the inputs' variance.
+        first_steps: In the first epoch, for up to `base_targets`, which count rows × outputs.
+            Fewer can stop a slow start.
         growth: Of the steps from one epoch to the next. More sees slower gains, in more time.
         step_size: How far a step moves a hidden weight, at a prior deviation of 1. More is noisier.
         slowing: Of the step from one epoch to the next.
@@ -28,13 +33,15 @@ class Schedule:
     particles: int = 256
     batch: Proportional = Proportional(1 / 400, least=512, most=2048)  # noqa: RUF009
     gpu_batch: int = 4096
+    first_weights: int = 2**15
+    first_dropped: float = 0.1
     first_steps: int = 80
-    base_rows: int = 30_000
-    growth: float = 1.2
-    step_size: float = 0.08
+    base_targets: int = 100_000
+    growth: float = 1.1
+    step_size: float = 0.15
     slowing: float = 0.96
     cooling: float = 0.5**0.5
-    least_gain: float = 0.01
+    least_gain: float = 0.015
     patience: int = 2
     margin: float = -1.0
 
@@ -44,6 +51,16 @@ class Schedule:
         particles = self.particles * narrowing * math.cbrt(problem.hidden.outputs)
         return 8 * math.ceil(particles / 8)
 
+    def first_directions(self, problem: SolvedProblem) -> int:
+        """Later epochs try more. Only principal directions are in order of their variance."""
+        hidden = problem.hidden
+        if hidden.basis is None:
+            return hidden.width
+        variances = hidden.summed(dense(problem.split.probe.inputs).square().sum(0))
+        holding_most = int((variances.cumsum(0) > self.first_dropped * variances.sum()).sum())
+        affordable = self.first_weights // self.width(problem)
+        return min(max(holding_most, 16 * math.ceil(affordable / 16)), hidden.width)
+
     def batch_rows(self, problem: SolvedProblem) -> int:
         """On all ranks together. On wide rows it grows until it outweighs the update."""
         least = self.gpu_batch if problem.like.is_cuda else 0
@@ -51,5 +68,6 @@ class Schedule:
 
     def steps(self, problem: SolvedProblem, epoch: int) -> int:
         """`epoch` counts from the start of the phase."""
-        for_rows = max(problem.rows / self.base_rows, 1) ** 0.25
-        return int(self.first_steps * for_rows * self.growth**epoch)
+        targets = problem.rows * problem.hidden.outputs
+        lengthening = math.sqrt(max(targets / self.base_targets, 1))
+        return int(self.first_steps * lengthening * self.growth**epoch)

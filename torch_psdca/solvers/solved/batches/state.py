@@ -19,8 +19,10 @@ class Batching(PhaseState):
 
     Attributes:
         chain: The positions that the last epoch ended on. The next goes on from them, at `lambda1`.
+        directions: So many of the leading ones are trained. The others' weights are 0.
         epochs: Those that have lengthened the next one.
         idle_epochs: How many in a row have gained too little. A slowed one counts in proportion.
+        excess: How far the model's held-out loss lies above the lowest so far.
         loss: The model's, on some of the training rows.
         held_out_error: `[K]`. Nine in ten of the model's errors on held-out rows are smaller.
     """
@@ -32,14 +34,16 @@ class Batching(PhaseState):
     chain: ByParticle
     lambda1: float
     least_lambda1: float
+    directions: int
     epochs: int = 0
     idle_epochs: float = 0.0
+    excess: float = 0.0
     loss: float = 0.0
     held_out_error: Float64 | None = None
 
     def for_new_inputs(self) -> "Batching":
         """Such as a backbone gives after each pass. While they change, epochs stay short."""
-        return replace(self, epochs=min(self.epochs, 1), idle_epochs=0.0)
+        return replace(self, epochs=min(self.epochs, 1), idle_epochs=0.0, excess=0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
