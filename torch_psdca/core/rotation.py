@@ -69,6 +69,8 @@ def leading_directions(inputs: Tensor) -> Tensor:
     needed = 1 + int((variances.cumsum(0) < wanted_variance).sum())
     seen = int((variances > UNSEEN + torch.finfo(design.dtype).eps * variances.sum()).sum())
     kept: Tensor = basis[:, -min(max(needed, FEWEST_LEADING), seen) :]
+    if span is None and 2 * needed > seen:  # Where the least are hardly less, they matter as much.
+        kept = basis[:, -seen:]
     return kept if span is None else span @ kept
 
 

@@ -67,7 +67,9 @@ class FewRows:
     least_decay = 1.0
     # MacKay's update sets the ridge too high where classes are nearly separable.
     least_decay_for_labels = 0.25
-    schedule = Schedule(first_steps=60, growth=1, cooling=0.5, least_gain=0, margin=0)
+    schedule = Schedule(
+        first_steps=60, growth=1, slowing=0.7, braking=0.7, cooling=0.5, least_gain=0, margin=0
+    )
     # The optimum overfits more than these few steps do, and the log loss suffers most from that.
     margin_for_labels = 1.0
 

@@ -65,8 +65,7 @@ class Chain:
         self._output = _Layer(start.output_weights, std, shared_dims=(0, 1))
         self._intercept = start.intercept.to(torch.float64, copy=True)
         self._intercept_step = self.intercept_rate / curvature
-        # Under a narrower prior the same fit takes larger weights.
-        self._length = step_size / std
+        self._length = step_size
         self._output_ratio = self.output_ratio / math.sqrt(problem.hidden.outputs)
         self._steps = 0
         self._remembered = 0

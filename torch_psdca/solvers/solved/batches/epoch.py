@@ -47,6 +47,7 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
             lambda1=problem.lambda1,
             least_lambda1=min(plan.least_lambda1, problem.lambda1),
             directions=directions,
+            step_size=epoch.tuning.batches.first_step_size(problem),
         ),
     )
 
@@ -104,6 +105,7 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
             directions=min(2 * last.directions, problem.hidden.width)
             if is_idle
             else last.directions,
+            step_size=last.step_size * (schedule.braking if is_idle else schedule.slowing) ** pace,
             epochs=last.epochs + 1,
             idle_epochs=last.idle_epochs + pace if is_idle else 0.0,
             excess=max(-record_gain if is_kept else last.excess, 0.0),
@@ -134,7 +136,7 @@ def run_chain(epoch: SolvedEpoch, last: Batching, curvature: Tensor, duals: Tens
     schedule = epoch.tuning.batches
     split = problem.split
     batch_rows = schedule.batch_rows(problem)
-    step_size = schedule.step_size * schedule.slowing**last.epochs * min(epoch.lr, 1)
+    step_size = last.step_size * min(epoch.lr, 1)
     # With a row's worth of curvature more, one rare label cannot throw the intercept far.
     damped_curvature = curvature + problem.mean_factor / batch_rows
     start = Network.of(problem, last.chain).narrowed(last.directions)

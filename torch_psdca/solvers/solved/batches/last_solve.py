@@ -4,6 +4,7 @@ The batches' noise kept the chain's output weights from fitting its features clo
 that in an exact solve, so held-out rows first choose how much more ridge makes up for it.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.solvers.solved.batches.network import Network
-from torch_psdca.solvers.solved.batches.scoring import held_out_error, mean_over_ranks
+from torch_psdca.solvers.solved.batches.scoring import compared, held_out_error, mean_over_ranks
 from torch_psdca.solvers.solved.batches.state import Batching, Solved
 from torch_psdca.solvers.solved.hidden import Block
 from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
@@ -34,13 +35,12 @@ HessianTimes = Callable[[Tensor], Tensor]
 
 
 class _Quadratic(NamedTuple):
-    """The loss on some rows around some z: its `value` and `gradient`, and the `predictions`.
+    """The loss on some rows around some z: its `gradient`, and the `predictions`.
 
     `gram` is Φᵀ·ℓ″·Φ's lower half, with ℓ″ averaged over the outputs. `curvatures` has each
     output's sum of ℓ″.
     """
 
-    value: Tensor
     gradient: Tensor
     gram: Tensor
     curvatures: Tensor
@@ -67,7 +67,11 @@ class _Solve:
 
     iterations = 12  # Of conjugate gradients, where the Gram matrix is not the Hessian.
     hessian_rows = 16  # Those take up to so many rows a particle. Fewer need more steps.
-    most_steps = 20
+    most_steps = 30
+    slow_share = 0.3  # A step is slow if it promises more than this share of the last one's fall.
+    # One Newton step can overshoot, as on nearly separable classes. It has, if it adds this share
+    # to the held-out loss, and then says nothing about the ridge.
+    most_worsening = 0.5
     jitters = (1, 10, 100, 1000, 10_000)
     least_fall = 0.05  # A step that promises fewer nats is not taken.
 
@@ -75,8 +79,8 @@ class _Solve:
         self._problem = problem
         self._ridge = Ridge(problem, network.hidden_weights)
         self._start = torch.cat([network.coefficients(problem), network.intercept[None]]).double()
-        self._at_start = _quadratic(self._ridge, self._start, gram=None)
-        self.passes = 1
+        self.passes = 0
+        self._at_start = self._pass(self._start, gram=None)
 
     def choice(self) -> _Choice:
         """By one Newton step for each factor, on the training rows alone."""
@@ -95,28 +99,49 @@ class _Solve:
             if tried and not loss < tried[-1].loss:
                 break
             tried.append(_Choice(tightening=tightening, loss=loss, predictions=predictions))
+        at_start = held_out.predictions(self._start)
+        comparison = compared(problem, tried[-1].predictions, at_start)
+        if not -comparison.gain < self.most_worsening * comparison.room:
+            return _Choice(tightening=1, loss=comparison.old_loss, predictions=at_start)
         return tried[-1]
 
     def solution(self, tightening: float) -> tuple[Tensor, Tensor]:
-        """z and its predictions. A step that overshoots is halved."""
-        penalty = tightening * self._ridge.penalty
+        """z and its predictions. The Gram matrix is made again only when steps gain slowly."""
         z = self._start
         here = self._at_start
-        step, fall = self._newton_step(here, self._hessian(here), z, tightening)
+        last_fall = math.inf
         for _ in range(self.most_steps):
+            step, fall = self._newton_step(here, self._hessian(here), z, tightening)
             if not fall > self.least_fall * self._ridge.nat:
                 break
-            there = _quadratic(self._ridge, z + step, here.gram)
-            self.passes += 1
-            rise = there.value - here.value + (penalty * step * (z + step / 2)).sum()
-            if self._agreed(rise) < 0:
-                z = z + step
-                here = there
-                step, fall = self._newton_step(here, self._hessian(here), z, tightening)
-            else:
-                step = step / 2
-                fall = fall / 2
+            is_slow = fall > self.slow_share * last_fall
+            there = self._pass(z + step, gram=None if is_slow else here.gram)
+            length = self._length(z, step, here.predictions, there.predictions, tightening)
+            if not length:
+                break
+            z = z + length * step
+            here = there if length == 1 else self._pass(z, gram=None)
+            last_fall = fall
         return z, here.predictions
+
+    def _pass(self, z: Tensor, gram: Tensor | None) -> _Quadratic:
+        self.passes += 1
+        return _quadratic(self._ridge, z, gram)
+
+    def _length(
+        self, z: Tensor, step: Tensor, before: Tensor, after: Tensor, tightening: float
+    ) -> float:
+        """The share of a step that lowers the objective, from the predictions at its two ends."""
+        loss = self._problem.loss
+        penalty = tightening * self._ridge.penalty
+        losses_before = loss.value(before)
+        for halvings in range(self._ridge.most_halvings):
+            length = 0.5**halvings
+            own_rise = (loss.value(before.lerp(after, length)) - losses_before).sum()
+            penalty_rise = (penalty * length * step * (z + length * step / 2)).sum()
+            if self._agreed(self._problem.hidden.summed(own_rise) + penalty_rise) < 0:
+                return length
+        return 0.0
 
     def _hessian(self, loss: _Quadratic, left_out: Tensor | None = None) -> HessianTimes | None:
         """From some rows, drawn by their curvature. None if the Gram matrix is the Hessian."""
@@ -213,16 +238,14 @@ def _quadratic(ridge: Ridge, z: Tensor, gram: Tensor | None) -> _Quadratic:
         own_loss = loss[block.rows]
         predictions = ridge.predict(block, z)
         parts.append(predictions)
-        value = own_loss.value(predictions).sum()
         gradient = ridge.correlate(block, own_loss.derivative(predictions))
         curvature = own_loss.curvature(predictions)
         new_gram = [ridge.gram_of(block, curvature.mean(1))] if gram is None else []
-        return value, gradient, curvature.sum(0), *new_gram
+        return gradient, curvature.sum(0), *new_gram
 
     sums = ridge.hidden.sums(terms(block) for block in ridge.blocks())
-    value, gradient, curvatures, *new_gram = sums
+    gradient, curvatures, *new_gram = sums
     return _Quadratic(
-        value=value,
         gradient=gradient,
         gram=new_gram[0] if gram is None else gram,
         curvatures=curvatures,

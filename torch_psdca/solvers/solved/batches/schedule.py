@@ -22,8 +22,10 @@ class Schedule:
         first_steps: In the first epoch, for up to `base_targets`, which count rows × outputs.
             Fewer can stop a slow start.
         growth: Of the steps from one epoch to the next. More sees slower gains, in more time.
-        step_size: How far a step moves a hidden weight, at a prior deviation of 1. More is noisier.
+        step_size: How far the first steps move a hidden weight, in prior deviations.
+        usual_scale: Beyond this R they are shorter, so that they move the predictions no further.
         slowing: Of the step from one epoch to the next.
+        braking: The same after an idle epoch, which the steps' noise may have spoilt.
         cooling: The factor on λ1 from one epoch to the next. Less can pass the best λ1.
         least_gain: An epoch is idle if it takes less than this share off the held-out loss.
         patience: So many idle epochs in a row end the phase. Fewer can be ended by noise.
@@ -38,8 +40,10 @@ class Schedule:
     first_steps: int = 80
     base_targets: int = 100_000
     growth: float = 1.1
-    step_size: float = 0.15
-    slowing: float = 0.96
+    step_size: float = 0.6
+    usual_scale: float = 2.5
+    slowing: float = 0.82
+    braking: float = 0.5
     cooling: float = 0.5**0.5
     least_gain: float = 0.015
     patience: int = 2
@@ -58,8 +62,14 @@ class Schedule:
             return hidden.width
         variances = hidden.summed(dense(problem.split.probe.inputs).square().sum(0))
         holding_most = int((variances.cumsum(0) > self.first_dropped * variances.sum()).sum())
+        if 2 * holding_most > hidden.width:  # The least are hardly less, and may matter as much.
+            return hidden.width
         affordable = self.first_weights // self.width(problem)
         return min(max(holding_most, 16 * math.ceil(affordable / 16)), hidden.width)
+
+    def first_step_size(self, problem: SolvedProblem) -> float:
+        shortening = math.sqrt(min(self.usual_scale / problem.scale, 1))
+        return self.step_size * shortening * problem.prior_std
 
     def batch_rows(self, problem: SolvedProblem) -> int:
         """On all ranks together. On wide rows it grows until it outweighs the update."""

@@ -20,6 +20,7 @@ class Batching(PhaseState):
     Attributes:
         chain: The positions that the last epoch ended on. The next goes on from them, at `lambda1`.
         directions: So many of the leading ones are trained. The others' weights are 0.
+        step_size: That of the next epoch.
         epochs: Those that have lengthened the next one.
         idle_epochs: How many in a row have gained too little. A slowed one counts in proportion.
         excess: How far the model's held-out loss lies above the lowest so far.
@@ -35,6 +36,7 @@ class Batching(PhaseState):
     lambda1: float
     least_lambda1: float
     directions: int
+    step_size: float
     epochs: int = 0
     idle_epochs: float = 0.0
     excess: float = 0.0
