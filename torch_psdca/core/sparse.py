@@ -4,9 +4,10 @@ PyTorch's own sparse tensors cannot take rows by their numbers, and multiply mor
 `embedding_bag` does. Each method here does what a `Tensor`'s of the same name does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -142,6 +143,23 @@ def is_sparse(matrix: Any) -> bool:
 
 def dense(rows: Inputs) -> Tensor:
     return rows.to_dense() if isinstance(rows, SparseRows) else rows
+
+
+def collected(parts: Iterable[Any], rows: int) -> Any:
+    """As `joined`, for parts of one kind that come one by one, and have so many rows in all.
+
+    Each is let go at once. Kept in a list, they would pin the freed memory that lies between them.
+    """
+    parts = iter(parts)
+    first = next(parts)
+    if len(first) == rows or isinstance(first, SparseRows):
+        return joined([first, *parts])
+    whole = first.new_empty(rows, *first.shape[1:])
+    start = 0
+    for part in chain([first], parts):
+        whole[start : start + len(part)] = part
+        start += len(part)
+    return whole
 
 
 def joined(parts: list[Any]) -> Any:

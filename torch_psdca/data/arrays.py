@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.sizes import at_once
-from torch_psdca.core.sparse import FEWEST_SPARSE, Inputs, SparseRows, dense
+from torch_psdca.core.sparse import FEWEST_SPARSE, Inputs, SparseRows, dense, joined
 from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.neurons import kind_of
@@ -43,7 +43,7 @@ def checked_inputs(x: Blocks, model: MeanFieldNet | None, is_streamed: bool = Fa
     held = list(parts)
     if any(isinstance(part, dict) or part.shape[1:] != held[0].shape[1:] for part in held):
         return Blocks.held(held, x.lengths)  # Each batch is padded to a length of its own.
-    return Blocks.held(Blocks.held(held).whole().split(BLOCK))
+    return Blocks.held(joined(held).split(BLOCK))
 
 
 def _checked(model: MeanFieldNet | None, x: Any, first: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_psdca.core.sparse import Inputs, SparseRows, joined
+from torch_psdca.core.sparse import Inputs, SparseRows, collected
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Blocks:
         return Blocks(lengths, self.map_with(rows_of, kept).read)
 
     def whole(self) -> Any:
-        return joined(list(self))
+        return collected(self, len(self))
 
 
 def tensors_of(block: Any) -> list[Tensor]:

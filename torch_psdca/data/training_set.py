@@ -54,7 +54,7 @@ class TrainingSet:
         """A sum over the rows, so it identifies them in any order and on any number of ranks."""
         hashes = row_hashes(self._targets_and_factors)
         if with_inputs:
-            hashes = hashes + 3 * torch.cat([row_hashes(part) for part in self.inputs])
+            hashes = hashes + 3 * self.inputs.map(row_hashes).whole()
         # A hash is linear in the row's bits. Without this product, rows could swap their cells.
         return (hashes * (hashes >> 29)).sum()
 

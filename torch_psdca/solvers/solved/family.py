@@ -113,10 +113,8 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
         first_block = next(iter(blocks))
         no_rows = like.new_empty(0, first_block.shape[1])
         plan = self.budget.block_plan(len(rows), no_rows.shape[1])
-        if isinstance(first_block, SparseRows):
+        if plan.holds_inputs or isinstance(first_block, SparseRows):
             blocks = Blocks.held([blocks.whole()])
-        elif plan.holds_inputs:
-            blocks = Blocks.held([_held(blocks, no_rows)])
         hidden = Hidden(
             neuron=self.neuron,
             parts=blocks,
@@ -206,11 +204,3 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
             return rows.inputs.times(basis)
         blocks = rows.inputs.map(methodcaller("to", workplace(self.model)))
         return blocks.map(with_ones) if self.neuron.closed_form else blocks
-
-
-def _held(blocks: Blocks, like: Tensor) -> Tensor:
-    """In one tensor. Joining a list of them would take twice the memory."""
-    inputs = like.new_empty(len(blocks), like.shape[1])
-    for place, block in zip(blocks.places(), blocks, strict=True):
-        inputs[place] = block
-    return inputs

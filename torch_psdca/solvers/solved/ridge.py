@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.core.sizes import divided_up
+from torch_psdca.core.sparse import collected
 from torch_psdca.losses.hessian import Root
 from torch_psdca.solvers.solved.hidden import Block
 from torch_psdca.solvers.solved.problem import SolvedProblem
@@ -70,7 +71,9 @@ class Ridge:
         return [block._replace(features=block.features[:, ::stride]) for block in self._kept_blocks]
 
     def predictions(self, z: Tensor) -> Tensor:
-        return torch.cat([self.predict(block, z) for block in self.blocks()])
+        parts = (self.predict(block, z) for block in self.blocks())
+        predictions: Tensor = collected(parts, len(self.problem.loss))
+        return predictions
 
     def correlations(self, values: Tensor) -> Tensor:
         """The transpose of `predictions`, summed over all ranks."""

@@ -1,6 +1,7 @@
 """The solver for solved output weights: which phase runs, on how many particles, and its check."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -105,7 +106,10 @@ class SolvedWeights(Solver[SolvedProblem, SolvedState]):
             return state.phase_state.snapshots.mean(0)
         if isinstance(state.phase_state, (Batching, Solved)):
             network = Network.of(problem, state.positions)
-            return torch.cat([network.predictions(problem, part) for part in problem.hidden.parts])
+            predictions: Tensor = problem.hidden.parts.map(
+                partial(network.predictions, problem)
+            ).whole()
+            return predictions
         return torch.zeros_like(state.duals)
 
     def mean_loss(self, problem: SolvedProblem, state: SolvedState) -> Tensor:

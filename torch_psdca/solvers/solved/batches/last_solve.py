@@ -232,12 +232,12 @@ def solved(
 def _quadratic(ridge: Ridge, z: Tensor, gram: Tensor | None) -> _Quadratic:
     """In one pass over the rows. A `gram` that is given is not made again."""
     loss = ridge.problem.loss
-    parts = []
+    all_predictions = z.new_empty(len(loss), z.shape[1])
 
     def terms(block: Block) -> tuple[Tensor, ...]:
         own_loss = loss[block.rows]
         predictions = ridge.predict(block, z)
-        parts.append(predictions)
+        all_predictions[block.rows] = predictions
         gradient = ridge.correlate(block, own_loss.derivative(predictions))
         curvature = own_loss.curvature(predictions)
         new_gram = [ridge.gram_of(block, curvature.mean(1))] if gram is None else []
@@ -249,7 +249,7 @@ def _quadratic(ridge: Ridge, z: Tensor, gram: Tensor | None) -> _Quadratic:
         gradient=gradient,
         gram=new_gram[0] if gram is None else gram,
         curvatures=curvatures,
-        predictions=torch.cat(parts),
+        predictions=all_predictions,
     )
 
 

@@ -41,9 +41,9 @@ class Schedule:
     base_targets: int = 100_000
     growth: float = 1.1
     step_size: float = 0.6
-    usual_scale: float = 2.5
+    usual_scale: float = 4.0
     slowing: float = 0.82
-    braking: float = 0.5
+    braking: float = 0.6
     cooling: float = 0.5**0.5
     least_gain: float = 0.015
     patience: int = 2
