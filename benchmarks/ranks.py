@@ -11,6 +11,7 @@ from torch import distributed as dist
 from benchmarks import command, large_problems, tabular
 from benchmarks.scaling import epoch_seconds
 from torch_psdca import PSDCA, MeanFieldNet
+from torch_psdca.optimizer import with_options
 
 SETTLING_EPOCHS, TIMED_EPOCHS, ROUNDS = 12, 3, 3
 COLLECTIVES = {"all_reduce": 0, "all_gather": 1, "broadcast": 0}  # Which argument is sent.
@@ -29,7 +30,8 @@ def by_rows(rank: int, data: Path | None) -> tuple[PSDCA, PSDCA]:
 
     def start(rows: slice, **options) -> PSDCA:
         model = MeanFieldNet.for_data(x, num_particles=400)
-        return PSDCA(model, (x[rows], y[rows]), loss="squared", seed=0, **options)
+        on_all_rows = with_options(held_out=0)  # `benchmarks.large` times the mini-batches.
+        return on_all_rows(model, (x[rows], y[rows]), loss="squared", seed=0, **options)
 
     two = start(slice(rank, None, 2), process_group=dist.group.WORLD, shard="rows")
     return start(slice(None)), two

@@ -1,7 +1,8 @@
-"""All ten digits of MNIST with nothing set, beside 1,000 ReLU units trained by Adam."""
+"""All ten digits of MNIST with nothing set, beside 1,000 ReLU units that gradients train."""
 
+import argparse
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -12,8 +13,9 @@ from benchmarks import command, datasets
 from benchmarks.race import clock
 from torch_psdca import PSDCA, MeanFieldNet
 
-HIDDEN, ADAM_EPOCHS, ADAM_BATCH = 1000, 30, 100
-SHIFT, DRAWS, SHIFTED_EPOCHS = 2, 10, 100  # Pixels, our draws of each image, and Adam's epochs.
+HIDDEN = 1000
+SHIFT = 2  # Pixels.
+DRAWS = 10  # Ours of each shifted image.
 
 
 def shifted(images: Tensor) -> Tensor:
@@ -24,7 +26,8 @@ def shifted(images: Tensor) -> Tensor:
 
 class Shifted(Dataset):
     def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.x, self.y = x.cpu(), y.cpu()
+        self.x = x.cpu()
+        self.y = y.cpu()
 
     def __len__(self) -> int:
         return len(self.x)
@@ -33,44 +36,53 @@ class Shifted(Dataset):
         return shifted(self.x[row, None])[0], self.y[row]
 
 
-def ours(loss: str, x: Tensor, y: Tensor, args, seed: int, watch: Callable) -> bool:
+def ours(loss: str, shifts: bool, x: Tensor, y: Tensor, seed: int) -> nn.Module:
     model = MeanFieldNet(784, 10, neuron="relu", scale="auto", device=x.device)
     targets = nn.functional.one_hot(y, 10).float()
-    data, draws = (Shifted(x, targets), DRAWS) if args.shifts else ((x, targets), None)
-    optimizer = PSDCA(model, data, loss=loss, seed=seed, draws=draws)
-    optimizer.register_step_post_hook(lambda *_: watch(model))
-    return optimizer.fit(max_epochs=args.max_epochs, progress=False).converged
+    if shifts:
+        optimizer = PSDCA(model, Shifted(x, targets), loss=loss, seed=seed, draws=DRAWS)
+    else:
+        optimizer = PSDCA(model, (x, targets), loss=loss, seed=seed)
+    if not optimizer.fit(progress=False).converged:
+        raise RuntimeError("the fit was to stop by its own rule")
+    return model
 
 
-def adam(x: Tensor, y: Tensor, args, seed: int, watch: Callable) -> str:
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(784, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 10))
-    optimizer = torch.optim.Adam(model.to(x.device).parameters())
-    for _ in range(SHIFTED_EPOCHS if args.shifts else ADAM_EPOCHS):
-        for rows in torch.randperm(len(x)).split(ADAM_BATCH):
-            optimizer.zero_grad()
-            images = shifted(x[rows]) if args.shifts else x[rows]
-            nn.functional.cross_entropy(model(images), y[rows]).backward()
-            optimizer.step()
-    watch(model)
-    return ""
+def adamw(x: Tensor, y: Tensor, seed: int) -> nn.Module:
+    """For ten epochs, with a one-cycle schedule and label smoothing."""
+    model = _mlp(x.device, seed)
+    batches = list(_batches(len(x), size=128, epochs=10))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=len(batches))
+    for rows in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[rows]), y[rows], label_smoothing=0.1).backward()
+        optimizer.step()
+        schedule.step()
+    return model
 
 
-def curve(method: Callable, args, seed: int) -> tuple[list[tuple[float, float]], object]:
-    """The seconds and the test accuracy at each point that is watched. Scoring is not timed."""
-    train, test = (datasets.mnist(args.data, train) for train in (True, False))
-    x, y = (values[: args.images].to(args.device) for values in (train.data / 255, train.targets))
-    points, start = [], clock(args.device)
+def adam_with_shifts(x: Tensor, y: Tensor, seed: int) -> nn.Module:
+    model = _mlp(x.device, seed)
+    optimizer = torch.optim.Adam(model.parameters())
+    for rows in _batches(len(x), size=100, epochs=100):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(shifted(x[rows])), y[rows]).backward()
+        optimizer.step()
+    return model
 
-    @torch.no_grad()
-    def watch(model: nn.Module) -> None:
-        nonlocal start
-        seconds = clock(args.device) - start
-        right = model(test.data.to(args.device) / 255).argmax(1).cpu() == test.targets
-        points.append((seconds, float(right.double().mean())))
-        start = clock(args.device) - seconds
 
-    return points, method(x, y, args, seed, watch)
+def outcome(train: Callable, args: argparse.Namespace, seed: int) -> tuple[float, float]:
+    """The test accuracy and the seconds."""
+    images = datasets.mnist(args.data, train=True)
+    test = datasets.mnist(args.data, train=False)
+    x = images.data[: args.images].to(args.device) / 255
+    y = images.targets[: args.images].to(args.device)
+    start = clock(args.device)
+    model = train(x, y, seed)
+    seconds = clock(args.device) - start
+    is_right = model(test.data.to(args.device) / 255).argmax(1).cpu() == test.targets
+    return float(is_right.double().mean()), seconds
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -78,21 +90,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--images", type=int, default=10_000, help="to train on (default: %(default)s)")
     add("--shifts", action="store_true", help="augment them with random shifts")
-    add("--seeds", type=int, default=3, help="of Adam, whose median counts (default: %(default)s)")
-    add("--losses", nargs="+", default=["squared", "cross_entropy"])
-    add("--max-epochs", type=int, default=100, help="(default: %(default)s)")
+    add("--seeds", type=int, default=3, help="whose mean counts (default: %(default)s)")
+    add("--losses", nargs="+", default=["cross_entropy", "squared"])
     add("--device", type=torch.device, default="cpu", help="(default: %(default)s)")
     args = parser.parse_args(argv)
-    ends = [curve(adam, args, seed)[0][-1] for seed in range(args.seeds)]
-    seconds, wanted = map(statistics.median, zip(*ends, strict=True))
-    rows = [["Adam", f"{wanted:.2%}", f"{seconds:.0f}", "", ""]]
-    for loss in args.losses:
-        points, converged = curve(partial(ours, loss), args, 0)
-        level = next((f"{t:.0f}" for t, accuracy in points if accuracy >= wanted), "Not reached")
-        rows.append([loss, f"{points[-1][1]:.2%}", f"{points[-1][0]:.0f}", converged, level])
-    header = ["Method", "Test accuracy", "Seconds", "Converged", "Seconds to Adam's accuracy"]
-    name = f"ten_digits_{args.images}{'_shifted' * args.shifts}"
-    command.publish(args.out, name, [command.table(header, rows)], rows)
+    methods = {"Adam": adam_with_shifts} if args.shifts else {"AdamW": adamw}
+    methods |= {loss: partial(ours, loss, args.shifts) for loss in args.losses}
+    torch.optim.SGD(_mlp(args.device, 0).parameters())  # The first optimizer loads late imports.
+    rows = []
+    for name, train in methods.items():
+        outcomes = [outcome(train, args, seed) for seed in range(args.seeds)]
+        accuracy, seconds = map(statistics.mean, zip(*outcomes, strict=True))
+        rows.append([name, f"{accuracy:.2%}", f"{seconds:.1f}"])
+    name = f"ten_digits_{args.images}" + ("_shifted" if args.shifts else "")
+    command.publish(args.out, name, [command.table(["Method", "Accuracy", "Seconds"], rows)], rows)
+
+
+def _mlp(device: torch.device, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    layers = nn.Flatten(), nn.Linear(784, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 10)
+    return nn.Sequential(*layers).to(device)
+
+
+def _batches(rows: int, size: int, epochs: int) -> Iterator[Tensor]:
+    for _ in range(epochs):
+        yield from torch.randperm(rows).split(size)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """ReLU and `Readout` networks: their optimum, their certificate, and their uses."""
 
 from benchmarks import command
-from benchmarks.solved import bands, optimum, rows, step, uses
+from benchmarks.solved import bands, optimum, step, uses
 
 PARTS = {
     "exact": optimum.exact,
@@ -13,8 +13,6 @@ PARTS = {
     "bands": bands.groups,
     "search": bands.search,
     "step": step.costs,
-    "disk": rows.from_disk,
-    "large": rows.large_tables,
 }
 
 
@@ -22,9 +20,6 @@ def main() -> None:
     parser = command.parser("solved", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cpu", help="for the step (default: %(default)s)")
-    parser.add_argument(
-        "--rows", type=int, default=0, help="adds a synthetic large table of so many"
-    )
     args = parser.parse_args()
     for name in args.only:
         header, *lines = PARTS[name](args)

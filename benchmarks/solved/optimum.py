@@ -23,7 +23,9 @@ def exact(args) -> Iterator[list[object]]:
     yield ["Problem", "Converged", "Median error", "Worst error", "Median epochs"]
     for name, problem in EXACT.items():
         runs = [problem.start(seed=seed) for seed in range(SEEDS)]
-        converged, epochs, *_ = zip(*(run[1].fit(progress=False) for run in runs), strict=True)
+        results = [optimizer.fit(progress=False) for _, optimizer in runs]
+        converged = [result.converged for result in results]
+        epochs = [result.epochs for result in results]
         errors = [problem.error(model) for model, _ in runs]
         shares = (f"{pick(errors):.1%}" for pick in (statistics.median, max))
         yield [name, f"{sum(converged)} of {SEEDS}", *shares, statistics.median(epochs)]

@@ -106,9 +106,8 @@ class SolvedWeights(Solver[SolvedProblem, SolvedState]):
             return state.phase_state.snapshots.mean(0)
         if isinstance(state.phase_state, (Batching, Solved)):
             network = Network.of(problem, state.positions)
-            predictions: Tensor = problem.hidden.parts.map(
-                partial(network.predictions, problem)
-            ).whole()
+            parts = problem.hidden.parts.map(partial(network.predictions, problem))
+            predictions: Tensor = parts.whole()
             return predictions
         return torch.zeros_like(state.duals)
 

@@ -78,7 +78,8 @@ class Split:
     ) -> Iterator[Batch]:
         """Without end, in shuffled passes, within which the batches' errors cancel.
 
-        `count` is how many will be taken, with so many leading `directions`. The `generator` is on the CPU.
+        `count` is how many will be taken, with so many leading `directions`. The `generator` is on
+        the CPU.
         """
         device = self.hidden.like.device
         for inputs, places in self._windows(length * count // USES, generator):

@@ -1,0 +1,1 @@
+"""Many rows: the defaults beside their rivals, and how their cost grows."""

@@ -1,0 +1,29 @@
+"""The defaults on many rows, beside their rivals. Set OMP_NUM_THREADS=1. Linux only."""
+
+from benchmarks import command
+from benchmarks.large import boosting, cores, disk, text
+
+PARTS = {
+    "tables": boosting.real_tables,
+    "million": boosting.million,
+    "growth": boosting.growth,
+    "budget": boosting.budget,
+    "text": text.beside_logistic_regression,
+    "disk": disk.beside_memory,
+    "cores": cores.one_and_two,
+}
+
+
+def main() -> None:
+    parser = command.parser("large", __doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--seeds", type=int, default=3, help="of ours (default: %(default)s)")
+    parser.add_argument("--device", default="cpu", help="for `growth` (default: %(default)s)")
+    args = parser.parse_args()
+    for name in args.only:
+        header, *lines = PARTS[name](args)
+        command.publish(args.out, f"large_{name}", [command.table(header, lines)], lines)
+
+
+if __name__ == "__main__":
+    main()
