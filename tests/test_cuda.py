@@ -5,7 +5,9 @@ import torch
 
 from benchmarks import large_problems
 from benchmarks.exact_relu import EXACT
-from tests.support import METHODS, SIDES, WAVE, assert_same_bits, build, stepped
+from tests.batches import runs
+from tests.data import test_sparse
+from tests.support import METHODS, SIDES, WAVE, assert_same_bits, build, rms, stepped
 from torch_psdca import PSDCA, MeanFieldNet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -25,11 +27,11 @@ def test_a_model_moved_to_the_gpu_mid_run_reaches_the_optimum(small, method):
 
 
 def test_a_seed_fixes_the_run_and_spares_the_global_generator():
-    runs = [build(model=MeanFieldNet(3, device="cuda")) for _ in range(2)]
+    pair = [build(model=MeanFieldNet(3, device="cuda")) for _ in range(2)]
     before = torch.cuda.get_rng_state()
     with torch.autocast("cuda"):
-        first = stepped(*runs[0], 20)
-    assert_same_bits(first, stepped(*runs[1], 20))
+        first = stepped(*pair[0], 20)
+    assert_same_bits(first, stepped(*pair[1], 20))
     assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
@@ -69,3 +71,18 @@ def test_a_table_of_classes_is_fitted_with_nothing_set():
     optimizer = PSDCA(model, (x, labels), loss="cross_entropy", seed=0)
     assert optimizer.fit(progress=False).converged
     assert (optimizer.predictive()(x.cuda())[0].argmax(1).cpu() == labels).float().mean() > 0.9
+
+
+def test_many_rows_stop_on_held_out_ones_and_go_on_to_the_optimum():
+    model, optimizer = runs.stopped(device="cuda")
+    assert runs.error(lambda x: model(x.cuda())) < runs.NOISE / 4
+    assert optimizer.fit(until="optimum", progress=False).reason == "optimum"
+    assert runs.error(lambda x: model(x.cuda())) < runs.NOISE / 4
+
+
+def test_sparse_rows_train_as_on_the_cpu():
+    errors = []
+    for device in ("cpu", "cuda"):
+        model, _ = runs.stopped((test_sparse.X, test_sparse.Y), width=1000, device=device)
+        errors.append(rms(model.cpu()(test_sparse.X)[:, 0] - torch.tensor(test_sparse.SIGNAL)))
+    assert errors[1] < 1.5 * errors[0]

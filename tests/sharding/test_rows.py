@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from benchmarks.exact_relu import EXACT
+from tests.batches import runs
 from tests.data import test_frames
 from tests.sharding.test_ranks import everyones
 from tests.support import assert_same_bits, code_blocks, on_two_ranks, rms, sine, snapshot, stepped
@@ -69,6 +71,25 @@ def a_run_resumes_to_the_bit_and_from_one_process(rank, folder):
     assert WAVE.error(second[0]) < 0.05
 
 
+def many_sorted_rows_stop_together_and_resume(rank, folder):
+    own = (runs.X[:, 0] > 0.5) == rank
+    options = {"process_group": dist.group.WORLD, "shard": "rows"}
+    for y, outputs, loss in ((runs.Y, 1, "squared"), (runs.X.argmax(1), 3, "cross_entropy")):
+        start = partial(runs.start, (runs.X[own], y[own]), outputs, loss=loss, **options)
+        first, second = start(), start()
+        stepped(*first, 2)
+        second[1].load_state_dict(first[1].state_dict())
+        assert first[1].fit(progress=False, max_seconds=1000 + rank).reason == "held_out"
+        assert second[1].fit(progress=False).reason == "held_out"
+        assert_same_bits(snapshot(*second), snapshot(*first))
+        assert_same_bits(*everyones(first[0].state_dict()))
+        mean, _ = first[1].predictive()(runs.NEW_X)
+        if outputs == 1:
+            assert rms(mean[:, 0] - runs.truth(runs.NEW_X)) < runs.NOISE / 4
+        else:
+            assert (mean.argmax(1) == runs.NEW_X.argmax(1)).double().mean() > 0.98
+
+
 def bad_rows_on_one_rank_stop_both(rank, folder):
     with pytest.raises(ValueError, match="NaN"):
         wave(rank, (WAVE.x / rank, WAVE.y))
@@ -114,6 +135,7 @@ def rank_main(rank, folder):
         a_distributed_samplers_padding_is_not_counted,
         settings_and_levels_come_from_all_ranks,
         a_run_resumes_to_the_bit_and_from_one_process,
+        many_sorted_rows_stop_together_and_resume,
         bad_rows_on_one_rank_stop_both,
         the_recipes_for_lightning_and_accelerate_train_one_model,
         a_dead_rank_stops_the_other,
