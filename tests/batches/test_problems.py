@@ -125,16 +125,17 @@ def test_a_rows_draws_are_held_out_together():
 
 def test_sorted_rows_on_disk_train_as_well_as_those_in_memory(tmp_path):
     order = X[:, 0].argsort()
-    np.save(tmp_path / "x.npy", functional.pad(X[order], (0, 17)).numpy())
+    copies = 7  # Of each column, so that the rows do not fit under the limit.
+    np.save(tmp_path / "x.npy", X[order].repeat(1, copies).numpy())
     on_disk = np.load(tmp_path / "x.npy", mmap_mode="r")
-    model, optimizer = stopped((on_disk, Y[order]), width=20, memory_limit=3e6)
+    model, optimizer = stopped((on_disk, Y[order]), width=3 * copies, memory_limit=1.2e6)
     assert len(optimizer._problem().hidden.parts.lengths) > 1
-    assert error(lambda x: model(functional.pad(x, (0, 17)))) < NOISE / 3
+    assert error(lambda x: model(x.repeat(1, copies))) < NOISE / 3
 
 
 def test_a_path_goes_on_from_a_stop():
     model, optimizer = stopped()
-    path = optimizer.fit_path(noisy(500, seed=3), factors=[100, 1], progress=False)
+    path = optimizer.fit_path(noisy(500, seed=3), factors=[1000, 1], progress=False)
     assert path.best == path.points[1]
     assert error(model) < NOISE / 3
 

@@ -12,12 +12,19 @@ from dataclasses import replace
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import Proportional
+from torch_psdca.core.sparse import dense
 from torch_psdca.data import origins
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers import loop
-from torch_psdca.solvers.automatic import FEWEST_ROWS, TRIAL_PARTICLES, EvidenceFit, Scaled
+from torch_psdca.solvers.automatic import (
+    FEWEST_ROWS,
+    TRIAL_PARTICLES,
+    EvidenceFit,
+    Scaled,
+    TrialRows,
+)
 from torch_psdca.solvers.solved.batches.schedule import Schedule
 from torch_psdca.solvers.solved.batches.state import BeforeBatches
 from torch_psdca.solvers.solved.hidden import Hidden
@@ -30,6 +37,7 @@ from torch_psdca.solvers.stopping import Stop
 COOLEST = 4.0  # The temperature of a run on mini-batches. Cooler ones converge more slowly.
 # A run on many rows starts at this decay, and one on few takes it if it cannot try any.
 FIRST_DECAY = 4.0
+CROWDED_DECAY = 200.0  # It starts at this or more, for each direction that there is to a row.
 # On many rows a run trains on mini-batches and stops on held-out rows. On fewer, those would cost
 # more accuracy than they save time. Of the rows, so many must be independent.
 MANY_ROWS = 5000
@@ -43,16 +51,26 @@ def held_out_share(rows: int) -> float:
     return min(HELD_OUT.of(rows) / rows, FewRows.held_out)
 
 
-def for_many_rows(standard: Standard, fit: EvidenceFit, directions: int, rows: int) -> Standard:
-    """With the settings of the first epoch. The more weights can fit noise, the more decay."""
-    decay = max(FIRST_DECAY, math.sqrt(min(directions / 4, rows) / COOLEST))
-    return standard.changed(deviation=decay**-0.5)._replace(scale=_coolest_scale(fit))
+def for_many_rows(standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Standard:
+    """With the settings of the first epoch."""
+    return standard.changed(deviation=first_decay(rows) ** -0.5)._replace(scale=_coolest_scale(fit))
 
 
-def plan(fit: EvidenceFit, scale: float, rows: int, least_decay: float = 1.0) -> BeforeBatches:
-    """For a run with this R. A warm start may have kept any."""
-    decay = least_decay * fit.ridge * _coolest_scale(fit) / 2
-    return BeforeBatches(least_lambda1=decay * scale / rows)
+def first_decay(rows: TrialRows) -> float:
+    """The more weights can fit noise, the more decay. Later epochs only lower it."""
+    directions = rows.inputs.shape[1]
+    decay = max(FIRST_DECAY, math.sqrt(min(directions / 4, rows.total) / COOLEST))
+    if rows.basis is None:
+        return decay
+    variances = dense(rows.inputs)[:, :-1].square().sum(0)  # The largest may be the biases'.
+    effective_directions = float((variances.sum().square() / variances.square().sum()).nan_to_num())
+    return max(decay, CROWDED_DECAY * effective_directions / rows.total)
+
+
+def plan(fit: EvidenceFit, scale: float, rows: int, *, least: float, most: float) -> BeforeBatches:
+    """Between these decays, for a run with this R. A warm start may have kept any R and λ1."""
+    unit = fit.ridge * _coolest_scale(fit) / 2 * scale / rows
+    return BeforeBatches(least_lambda1=least * unit, most_lambda1=most * unit)
 
 
 def _coolest_scale(fit: EvidenceFit) -> float:
@@ -68,7 +86,14 @@ class FewRows:
     # MacKay's update sets the ridge too high where classes are nearly separable.
     least_decay_for_labels = 0.25
     schedule = Schedule(
-        first_steps=60, growth=1, slowing=0.7, braking=0.7, cooling=0.5, least_gain=0, margin=0
+        first_steps=60,
+        growth=1,
+        slowing=0.7,
+        braking=0.7,
+        cooling=0.5,
+        last_warming=1,
+        least_gain=0,
+        margin=0,
     )
     # The optimum overfits more than these few steps do, and the log loss suffers most from that.
     margin_for_labels = 1.0
@@ -106,7 +131,9 @@ class FewRows:
         solver = SolvedWeights(ranks=Ranks(TRIAL_PARTICLES), seed=0, tuning=tuning)
         start = replace(
             solver.init(base.loss.targets.new_zeros(base.rows, base.hidden.outputs)),
-            phase_state=plan(self._fit, base.scale, base.rows, least_decay),
+            phase_state=plan(
+                self._fit, base.scale, base.rows, least=least_decay, most=self.most_decay
+            ),
             lambdas=(self.most_decay * base.lambda1, base.lambda2),
         )
 

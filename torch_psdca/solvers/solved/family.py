@@ -168,16 +168,17 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
         return None if rows.basis is None else rows.basis.cpu()
 
     def choose_scale(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Scaled:
-        hidden = Hidden.held(self.neuron, rows.inputs, rows.basis, self.model.out_features)
         if rows.are_many:
-            return Scaled(automatic.for_many_rows(standard, fit, hidden.width, rows.total))
+            return Scaled(automatic.for_many_rows(standard, fit, rows))
+        hidden = Hidden.held(self.neuron, rows.inputs, rows.basis, self.model.out_features)
         loss = standard.loss(rows.sample.loss).to(hidden.like)
         search = automatic.FewRows(fit, hidden, rows.sample, loss)
         return search.scaled(standard, self.options.deadline.for_share(0.5))
 
     def first_phase(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Start:
         if rows.are_many:
-            return automatic.plan(fit, standard.scale, rows.total)
+            most = automatic.first_decay(rows)
+            return automatic.plan(fit, standard.scale, rows.total, least=1, most=most)
         return Start()
 
     def has_many_rows(self, rows: int, are_sparse: bool) -> bool:

@@ -19,22 +19,25 @@ from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedInfo, SolvedStat
 
 SETTLING = 0.3  # The mean leaves out this share of an epoch's steps, while the chain adapts.
 REMEMBER_EVERY = 3  # Steps. Momentum makes nearer ones alike.
+FIRST_CENTRING_ROUNDS = 12  # Each moves the intercept by 1 at most, and a rare label's is far.
 
 
 def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> SolvedState:
     """From the model's newest particles, or from the prior's with output weights of 0."""
-    problem = epoch.problem
-    count = min(epoch.tuning.batches.width(problem), epoch.ranks.total)
+    lambda1 = min(epoch.problem.lambda1, plan.most_lambda1)
+    problem = epoch.problem.with_lambdas(lambda1, epoch.problem.lambda2)
+    schedule = epoch.tuning.batches
+    count = min(schedule.width(problem), epoch.ranks.total)
     width = problem.hidden.width
-    directions = width if state.active else epoch.tuning.batches.first_directions(problem)
     if state.active:
+        directions = width
         positions = state.positions[torch.arange(count, device=problem.device) % state.active]
     else:
+        directions = schedule.first_directions(problem)
         draws = problem.prior_std * normal((count, directions), problem.like, epoch.generator)
         positions = functional.pad(draws, (width - directions, 2 * problem.hidden.outputs))
-    network = centred(
-        problem, Network.of(problem, positions), problem.split.probe, rounds=12
-    ).network
+    network = Network.of(problem, positions)
+    network = centred(problem, network, problem.split.probe, FIRST_CENTRING_ROUNDS).network
     (positions,) = epoch.ranks.broadcast(network.positions())
     return replace(
         state,
@@ -42,12 +45,12 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
         weights=Weights.equal(count, problem.device),
         phase_state=Batching(
             best=positions,
-            best_lambda1=problem.lambda1,
+            best_lambda1=lambda1,
             chain=positions,
-            lambda1=problem.lambda1,
-            least_lambda1=min(plan.least_lambda1, problem.lambda1),
+            lambda1=lambda1,
+            least_lambda1=min(plan.least_lambda1, lambda1),
             directions=directions,
-            step_size=epoch.tuning.batches.first_step_size(problem),
+            step_size=schedule.first_step_size(problem),
         ),
     )
 

@@ -26,9 +26,9 @@ from torch_psdca.solvers.solved.split import Rows
 from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedState
 
 TIGHTENINGS = (1, 4, 16, 64, 256)  # The factors on the ridge that are tried, in turn.
-# λ1 takes this power of the factor, and a ReLU's length the rest. The optimum has noise of its own,
-# so with all of it in λ1 it would fit too little.
-LAMBDA_SHARE = 0.25
+# A ReLU's length and λ1 can be traded for each other without changing the solve. λ1 takes this
+# power of the factor. The optimum has noise of its own, so with all of it it would fit too little.
+LAMBDA_POWER = 0.25
 PASSES = 3  # The work of a usual solve, in gradient evaluations of its particles.
 
 HessianTimes = Callable[[Tensor], Tensor]
@@ -207,8 +207,9 @@ def solved(
     loss = float(problem.mean(problem.loss.value(predictions)))
     require_finite(loss)
 
-    # A shorter ReLU needs larger output weights, so the same λ1 holds it back more.
-    on_lambda1 = choice.tightening ** (LAMBDA_SHARE if problem.hidden.neuron.homogeneous else 1)
+    on_lambda1 = choice.tightening
+    if problem.hidden.neuron.homogeneous:
+        on_lambda1 = epoch.tuning.batches.last_warming * choice.tightening**LAMBDA_POWER
     length = (on_lambda1 / choice.tightening) ** 0.5
     output_weights = z[:-1] * (len(z[:-1]) / (problem.scale * length))
     network = Network(length * network.hidden_weights, output_weights.to(problem.like), z[-1])

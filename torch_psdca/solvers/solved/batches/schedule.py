@@ -27,6 +27,8 @@ class Schedule:
         slowing: Of the step from one epoch to the next.
         braking: The same after an idle epoch, which the steps' noise may have spoilt.
         cooling: The factor on λ1 from one epoch to the next. Less can pass the best λ1.
+        last_warming: The factor on a ReLU's λ1 at the end. The optimum then predicts about as
+            well as the mean of the steps, whose noise held it back.
         least_gain: An epoch is idle if it takes less than this share off the held-out loss.
         patience: So many idle epochs in a row end the phase. Fewer can be ended by noise.
         margin: A newer model is kept if it gains more than so many standard errors.
@@ -45,6 +47,7 @@ class Schedule:
     slowing: float = 0.82
     braking: float = 0.6
     cooling: float = 0.5**0.5
+    last_warming: float = 4.0
     least_gain: float = 0.015
     patience: int = 2
     margin: float = -1.0

@@ -8,9 +8,10 @@ from torch_psdca.solvers.state import PhaseState, Start
 
 @dataclass(frozen=True, kw_only=True)
 class BeforeBatches(Start):
-    """The run will lower λ1 while held-out rows gain by it, down to `least_lambda1`."""
+    """The run will lower λ1 while held-out rows gain by it. It stays within these two."""
 
     least_lambda1: float
+    most_lambda1: float
 
 
 @dataclass(frozen=True, kw_only=True)
