@@ -21,6 +21,8 @@ from tests.support import (
     WAVE,
     assert_same_bits,
     automatic,
+    gaussian,
+    phase,
     rms,
     seeded,
     sine,
@@ -278,6 +280,17 @@ def test_two_changed_lines_reach_the_optimum(loop):
     after = run(imports, bounded, loader=wave_loader())["model"].cpu()
     exact, maps = standardised_wave(), after.standardisation
     assert rms(after(WAVE.x) - maps.outputs(exact.predictions[:, None])) < 0.01
+
+
+@pytest.mark.parametrize("loop", [1, 2], ids=["lightning", "accelerate"])
+def test_on_many_rows_those_loops_train_on_mini_batches(loop):
+    imports, diff = blocks("docs/how-to/loops.md")[0], blocks("docs/how-to/loops.md", "diff")[loop]
+    x = gaussian(5000, 1)
+    loader = DataLoader(TensorDataset(x, x.sin() + 0.3 * gaussian(5000, 1, seed=1)), 2500)
+    names = run(imports, side(diff, "-").replace("40", "2"), loader=loader)
+    optimizer = names["optimizer"].optimizer if loop == 2 else names["module"].trainer.optimizers[0]
+    assert phase(optimizer) == "batches"
+    assert rms(names["model"].cpu()(x) - x.sin()) < 0.06
 
 
 def test_lightning_resumes_from_its_own_checkpoint():

@@ -6,40 +6,49 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from sklearn.metrics import root_mean_squared_error
 from torch import distributed as dist
 
 from benchmarks.large import tables
 from benchmarks.large.measuring import load_late_imports
 from benchmarks.memory import in_new_process
-from torch_psdca import PSDCA, MeanFieldNet
+from torch_psdca import MeanFieldNet
+from torch_psdca.optimizer import with_tuning
+from torch_psdca.solvers.solved.batches.schedule import Schedule
 
 ROWS = 400_000
-EPOCHS = 6  # Runs that round differently would stop after different ones.
+EPOCHS = 7  # Runs that round differently would stop after different ones.
+ENDLESS = with_tuning(batches=Schedule(patience=EPOCHS + 1))
 SIDE = 1024  # Of the matrices whose product shows what the machine's second core is worth.
 
 
-class Seconds(NamedTuple):
+class Timed(NamedTuple):
+    """The test RMSE, and three spans in seconds."""
+
+    error: float
     settings: float
-    fit: float
+    training: float
     product: float
 
 
-def timed(threads: int, share: slice = slice(None), **options) -> Seconds:
+def timed(threads: int, share: slice = slice(None), **options) -> Timed:
     torch.set_num_threads(threads)
     load_late_imports()
     task = tables.synthetic(ROWS)
     data = task.x[share], task.y[share]
-    together = dist.barrier if options else time.perf_counter
     ticks = []
 
     def tick() -> None:
-        together()
+        if dist.is_initialized():
+            dist.barrier()
         ticks.append(time.perf_counter())
 
     tick()
-    optimizer = PSDCA(MeanFieldNet.for_data(task.x), data, loss="squared", seed=0, **options)
+    model = MeanFieldNet.for_data(task.x)
+    optimizer = ENDLESS(model, data, loss="squared", seed=0, **options)
+    optimizer._problem()  # Ranks bind their rows in the constructor, and one process later.
     tick()
-    for _ in range(EPOCHS):
+    for _ in range(EPOCHS - 1):
         optimizer.step()
     optimizer.fit(max_seconds=1e-3, progress=False)  # One more epoch, and the last solve.
     tick()
@@ -47,24 +56,25 @@ def timed(threads: int, share: slice = slice(None), **options) -> Seconds:
     for _ in range(40):
         matrix[share].contiguous() @ matrix
     tick()
-    return Seconds(*torch.tensor(ticks, dtype=torch.float64).diff().tolist())
+    error = root_mean_squared_error(task.y_test, model(task.x_test).detach())
+    return Timed(error, *torch.tensor(ticks, dtype=torch.float64).diff().tolist())
 
 
 def one_and_two(args) -> Iterator[list[object]]:
-    yield ["Speed-up", "Reading and settings", "`fit`", "Both", "A bare matrix product"]
-    alone = in_new_process(timed, 1)
+    yield ["Speed-up", "Reading and settings", "Training", "Both", "A bare product", "Error ratio"]
+    one = in_new_process(timed, 1)
     for name, two in {"Two threads": in_new_process(timed, 2), "Two ranks": _on_ranks()}.items():
-        both = (alone.settings + alone.fit) / (two.settings + two.fit)
-        gains = (
-            alone.settings / two.settings,
-            alone.fit / two.fit,
-            both,
-            alone.product / two.product,
+        ratios = (
+            one.settings / two.settings,
+            one.training / two.training,
+            (one.settings + one.training) / (two.settings + two.training),
+            one.product / two.product,
+            two.error / one.error,
         )
-        yield [name, *(f"{gain:.2f}" for gain in gains)]
+        yield [name, *(f"{ratio:.2f}" for ratio in ratios)]
 
 
-def _on_ranks() -> Seconds:
+def _on_ranks() -> Timed:
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank_main, (folder, results), nprocs=2)

@@ -142,7 +142,7 @@ def test_a_path_goes_on_from_a_stop():
 
 def test_on_another_device(tmp_path):
     with second_device() as mode:
-        model, optimizer = start((X, CLASSES), 3, loss="cross_entropy", device=mode.device)
+        _, optimizer = start((X, CLASSES), 3, loss="cross_entropy", device=mode.device)
         result = optimizer.fit(progress=False, checkpoint=tmp_path / "run.pt", iterate="random")
         probabilities, _ = optimizer.predictive()(NEW_X.to(mode.device))
         assert result.reason == "held_out"

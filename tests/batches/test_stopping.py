@@ -9,7 +9,16 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from tests.batches.runs import NEW_X, NEW_Y, NOISE, ROWS, X, Y, error, noisy, start, stopped, truth
-from tests.support import assert_same_bits, build, events, fit_briefly, phase, rms, snapshot
+from tests.support import (
+    assert_same_bits,
+    build,
+    events,
+    fit_briefly,
+    gaussian,
+    phase,
+    rms,
+    snapshot,
+)
 from torch_psdca import PSDCA, MeanFieldNet
 
 
@@ -42,26 +51,31 @@ def test_it_stops_near_the_truth_and_stays_there(run):
 
 
 def test_a_loop_that_asks_ends_where_fit_does(run):
-    looped = model, optimizer = start()
+    looped = _, optimizer = start()
     while not optimizer.converged:
         optimizer.step()
     assert_same_bits(snapshot(*looped), snapshot(*run))
 
 
-def test_the_optimum_is_that_of_the_recorded_lambdas_and_the_certificate_covers_it(run):
-    model, optimizer = run
-    at_stop = model(X).detach()
-    error_at_stop = error(model)
+def test_the_certificate_covers_the_way_to_the_optimum_which_is_no_worse(tmp_path):
+    x, new_x = gaussian(2 * ROWS, 10).split(ROWS)
+    y = truth(x) + gaussian(ROWS, 1, seed=1)[:, 0]
+    model, optimizer = start((x, y), width=10)
+    optimizer.fit(progress=False, checkpoint=tmp_path / "run.pt")
     certificate = optimizer.certify()
     lambdas = {name: optimizer.param_groups[0][name] for name in ("lambda1", "lambda2")}
-
-    direct = PSDCA(copy.deepcopy(model), (X, Y), loss="squared", warm_start=True, **lambdas)
+    warm = copy.deepcopy(model)
+    direct = PSDCA(warm, (x, y), loss="squared", seed=1, warm_start=True, **lambdas)
     assert direct.fit(progress=False).reason == "optimum"
-    assert optimizer.fit(until="optimum", progress=False).reason == "optimum"
-    assert rms(direct.gather()(X) - model(X)) < NOISE / 8
-    spread = float(model.standardisation.output_spread)
-    assert rms(at_stop - model(X)) < spread * certificate.prediction_error
-    assert math.hypot(error(model), NOISE) < 1.01 * math.hypot(error_at_stop, NOISE)
+
+    best, resumed = start((x, y), width=10)
+    result = resumed.fit(until="optimum", progress=False, checkpoint=tmp_path / "run.pt")
+    assert (result.history[0].phase, result.reason) == ("travel", "optimum")
+    assert rms(warm(x) - best(x)) < 0.08
+    distance = rms(model(x) - best(x)) / float(model.standardisation.output_spread)
+    assert distance < certificate.prediction_error < 5 * distance
+    at_stop, at_optimum = (rms(f(new_x)[:, 0] - truth(new_x)) for f in (model, best))
+    assert math.hypot(at_optimum, 1) < 1.005 * math.hypot(at_stop, 1)
 
 
 def test_the_band_keeps_its_coverage(run):
@@ -175,13 +189,11 @@ def test_a_stored_run_goes_on_to_the_same_bits(run, epochs, tmp_path):
     assert_same_bits(snapshot(*second), snapshot(*run))
 
 
-def test_a_checkpoint_resumes_and_then_leads_to_the_optimum(run, tmp_path):
+def test_a_checkpoint_resumes_to_the_same_bits(run, tmp_path):
     fit_briefly(start()[1], 3, checkpoint=tmp_path / "run.pt")
     resumed = start()
     assert resumed[1].fit(progress=False, checkpoint=tmp_path / "run.pt").history[0].epoch == 4
     assert_same_bits(snapshot(*resumed)[:3], snapshot(*run)[:3])
-    result = start()[1].fit(until="optimum", progress=False, checkpoint=tmp_path / "run.pt")
-    assert (result.history[0].phase, result.reason) == ("travel", "optimum")
 
 
 @pytest.mark.parametrize("given", ["lambda", "scale", "few rows", "a later lambda"])

@@ -72,7 +72,7 @@ def spoiled(values, row, value):
         ((X, ["a"] * 24), {}, "y must be .* numbers"),
         (([[1.0], [1.0, 2.0]], [0, 0]), {}, "x must be a rectangular"),
         ((X, 1.0), {}, "single number"),
-        ((X.to_sparse(), Y), {}, "dense"),
+        ((X, Y.to_sparse()), {}, "dense"),
         (X, {}, r"pair \(x, y\)"),
         ((X, torch.arange(24) % 3 - 1), {"loss": "logistic"}, "y has -1, 0, 1"),
         ((X, torch.arange(24) % 2 * 2 + 2), {"loss": "logistic"}, "y has 2, 4"),

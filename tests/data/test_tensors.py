@@ -22,7 +22,7 @@ MASKED = np.ma.masked_equal(X.index_fill(0, torch.tensor(7), -999).numpy(), -999
         ((list(MASKED), Y), "x has a masked value in row 7"),
         ((X, MASKED[:, 0]), "y has a masked value in row 7"),
         (FRAME, "which column is the target"),
-        ((scipy.sparse.csr_matrix(X), Y), "toarray"),
+        ((X, scipy.sparse.csr_matrix(Y[:, None])), "toarray"),
         ((FRAME.assign(size="big"), Y), "column 'size'"),
         ((FRAME.assign(size=pd.Timestamp("2020-01-01")), Y), "column 'size'"),
         ((X, Y, Y), "sample_weight"),

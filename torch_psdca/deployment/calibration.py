@@ -102,7 +102,8 @@ def predictive(
     elif held_out_error is not None:
         _calibrate_on_scaled_residuals(result, rows, held_out_error)
     else:
-        response = min(run.solver.response(run.state), MOST_RESPONSE)
+        copies = len(sample) / len(rows.inputs)  # A prediction follows all of a row's copies.
+        response = min(copies * run.solver.response(run.state), MOST_RESPONSE)
         _calibrate_on_training_rows(result, rows, curvatures / units, response)
     return result
 

@@ -65,6 +65,9 @@ class Chain:
         self._output = _Layer(start.output_weights, std, shared_dims=(0, 1))
         self._intercept = start.intercept.to(torch.float64, copy=True)
         self._intercept_step = self.intercept_rate / curvature
+        self._own_share = len(problem.loss) / problem.rows
+        # How far this rank's mean dual has lain from that of all. It saves an exchange a step.
+        self._own_offset = torch.zeros_like(self._intercept)
         self._length = step_size
         self._output_ratio = self.output_ratio / math.sqrt(problem.hidden.outputs)
         self._steps = 0
@@ -86,15 +89,20 @@ class Chain:
         duals = loss.derivative(intercept.add(outputs, alpha=problem.scale / len(weights)))
 
         # The intercept takes the duals' mean, whose direction would otherwise set every step.
-        mean_dual = hidden.summed(duals.sum(0).mul_(rows_stood_for / problem.rows))
-        intercept.addcmul_(mean_dual, self._intercept_step, value=-1)
+        own_mean = duals.mean(0)
         factor = rows_stood_for * problem.scale * problem.coupling
-        pulls = (duals - mean_dual).mul_(factor).to(weights.dtype).T.contiguous()
+        pulls = (duals - (own_mean - self._own_offset)).mul_(factor)
+        pulls = pulls.to(weights.dtype).T.contiguous()
 
         block = Block(slice(None), inputs, features)
-        hidden_force, output_force = hidden.summed_together(
-            hidden.pullback(weights, block, output_weights @ pulls), (pulls @ features.T).T
+        hidden_force, output_force, mean_dual = hidden.summed_together(
+            hidden.pullback(weights, block, output_weights @ pulls),
+            (pulls @ features.T).T,
+            (own_mean * self._own_share).to(weights.dtype),
         )
+        intercept.addcmul_(mean_dual, self._intercept_step, value=-1)
+        if hidden.ranks.share_rows:
+            self._own_offset.lerp_(own_mean - mean_dual, 1 / min(self._steps + 1, _Layer.memory))
         self._steps += 1
         length = self._length * min(self._steps / self.warm_up, 1)
         self._hidden.step(hidden_force, length, self._steps)

@@ -77,10 +77,18 @@ class Schedule:
     def batch_rows(self, problem: SolvedProblem) -> int:
         """On all ranks together. On wide rows it grows until it outweighs the update."""
         least = self.gpu_batch if problem.like.is_cuda else 0
-        return max(self.batch.count(problem.rows), problem.hidden.width // 16, least)
+        alone = max(self.batch.count(problem.rows), problem.hidden.width // 16, least)
+        return int(alone * self._merging(problem))
 
     def steps(self, problem: SolvedProblem, epoch: int) -> int:
         """`epoch` counts from the start of the phase."""
-        targets = problem.rows * problem.hidden.outputs
-        lengthening = math.sqrt(max(targets / self.base_targets, 1))
+        lengthening = self._lengthening(problem) / self._merging(problem)
         return int(self.first_steps * lengthening * self.growth**epoch)
+
+    def _lengthening(self, problem: SolvedProblem) -> float:
+        targets = problem.rows * problem.hidden.outputs
+        return math.sqrt(max(targets / self.base_targets, 1))
+
+    def _merging(self, problem: SolvedProblem) -> float:
+        """Ranks take so many steps as one, since each exchange among them costs about a step."""
+        return min(problem.hidden.ranks.size, self._lengthening(problem))
