@@ -64,7 +64,10 @@ class Standard(NamedTuple):
         return Standard(maps, scale, as_written=False)
 
     def changed(self, **buffers: Tensor | float) -> "Standard":
-        maps = copy.deepcopy(self.maps)
+        """What stays is shared with this one."""
+        staying = [values for name, values in self.maps.named_buffers() if name not in buffers]
+        shared = {id(part): part for part in (*staying, *self.maps.children())}
+        maps = copy.deepcopy(self.maps, shared)
         for name, values in buffers.items():
             getattr(maps, name).copy_(torch.as_tensor(values, device="cpu"))
         return self._replace(maps=maps)
