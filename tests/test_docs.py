@@ -190,6 +190,12 @@ def test_a_backbone_and_its_head_train_together(loop):
     assert rms(model(x)[:, 0] - y) < 0.25 * y.std()
 
 
+def test_many_rows_stop_early_and_go_on_to_the_optimum():
+    names = run(*blocks("docs/how-to/many-rows.md"))
+    assert (names["good"].reason, names["best"].reason) == ("held_out", "optimum")
+    assert phase(names["optimizer"]) == "solved"
+
+
 def test_the_first_model_is_certified():
     names = run(*blocks("docs/getting-started/first-model.md"))
     assert names["result"].converged

@@ -43,6 +43,15 @@ def test_the_validation_fraction_is_the_share_that_is_held_out(fraction, monkeyp
     assert error(estimator) < NOISE / 3
 
 
+def test_a_tiny_share_or_a_few_validation_rows_still_give_a_model_and_a_band():
+    tiny_share = regressor(validation_fraction=1e-6).fit(X, Y)
+    few_rows = regressor().fit(X, Y, validation=(NEW_X[:2], NEW_Y[:2]))
+    for estimator, tolerance in ((tiny_share, 0.5), (few_rows, 0.1)):
+        assert error(estimator) < NOISE / 2
+        _, std = estimator.predict(NEW_X, return_std=True)
+        assert np.median(std) == pytest.approx(NOISE, rel=tolerance)
+
+
 def test_with_none_held_out_it_goes_to_the_optimum():
     estimator = regressor(validation_fraction=0).fit(X, Y)
     assert estimator.reason_ == "optimum"

@@ -123,6 +123,13 @@ def test_a_rows_draws_are_held_out_together():
     assert (by_draw == by_draw[0]).all()
 
 
+def test_very_many_copies_of_few_rows_still_have_some_held_out():
+    _, optimizer = start((X[:60].repeat(12_000, 1), Y[:60].repeat(12_000)))
+    by_copy = optimizer._problem().split.is_held_out.view(-1, 60)
+    assert 5 < by_copy[0].sum() < 20
+    assert (by_copy == by_copy[0]).all()
+
+
 def test_sorted_rows_on_disk_train_as_well_as_those_in_memory(tmp_path):
     order = X[:, 0].argsort()
     copies = 7  # Of each column, so that the rows do not fit under the limit.

@@ -116,8 +116,8 @@ def test_the_users_own_held_out_rows_decide_the_stop(run):
     [
         *(({"max_seconds": bad}, "max_seconds") for bad in (0, -1, math.nan, "2", True)),
         ({"until": "best"}, "until"),
-        ({"validation": (X[:0], Y[:0])}, "no rows"),
-        ({"validation": (X[:, :2], Y)}, "in_features=3"),
+        ({"validation": (X[:0], Y[:0])}, "validation rows .* no rows"),
+        ({"validation": (X[:, :2], Y)}, "validation rows .* in_features=3"),
     ],
 )
 def test_a_bad_argument_is_refused_before_any_work(options, message):

@@ -72,9 +72,13 @@ def a_run_resumes_to_the_bit_and_from_one_process(rank, folder):
 
 
 def many_sorted_rows_stop_together_and_resume(rank, folder):
-    own = (runs.X[:, 0] > 0.5) == rank
+    """For the classes, one rank has too few rows to hold any out."""
     options = {"process_group": dist.group.WORLD, "shard": "rows"}
-    for y, outputs, loss in ((runs.Y, 1, "squared"), (runs.X.argmax(1), 3, "cross_entropy")):
+    for y, outputs, loss, border in (
+        (runs.Y, 1, "squared", 0.5),
+        (runs.X.argmax(1), 3, "cross_entropy", runs.X[:, 0].topk(3).values[-1]),
+    ):
+        own = (runs.X[:, 0] > border) == rank
         start = partial(runs.start, (runs.X[own], y[own]), outputs, loss=loss, **options)
         first, second = start(), start()
         stepped(*first, 2)

@@ -61,6 +61,13 @@ def with_origins(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
     return replace(rows, origins=origins.split(lengths)[own_rank])
 
 
+def count(rows: TrainingSet, ranks: Ranks) -> int:
+    """Of the origins on all ranks. They are numbered from 0, with few gaps."""
+    if rows.origins is None:
+        return sum(ranks.row_holders(len(rows)))
+    return 1 + max(ranks.row_holders(int(rows.origins.max())))
+
+
 def held_out(rows: TrainingSet, share: float) -> Tensor:
     """A mask of about this share of the rows. It depends on no seed."""
     return _lots(_origins(rows)) < share

@@ -68,7 +68,10 @@ class Source:
     def other(self, data: loaders.Data, sample_weight: Any = None) -> "Source":
         """Held-out rows of the same kind."""
         reader = loaders.Reader(columns=self.columns, takes_keywords=self.backbone is not None)
-        other = _read(reader, data, self.model, self.loss, sample_weight, self.backbone)
+        try:
+            other = _read(reader, data, self.model, self.loss, sample_weight, self.backbone)
+        except ValueError as error:
+            raise ValueError(f"the validation rows cannot be used: {error}") from error
         require_same_columns(other.target_names, self.target_names, "the held-out y")
         return other
 

@@ -46,9 +46,11 @@ MANY_ORIGINS = 1000
 HELD_OUT = Proportional(0.08, least=400, most=10_000)
 
 
-def held_out_share(rows: int) -> float:
-    """Of a run on many rows."""
-    return min(HELD_OUT.of(rows) / rows, FewRows.held_out)
+def held_out_share(origins: int, wanted: float | None) -> float:
+    """Of a run on many rows, with so many `origins`. A share that is `wanted` may be too small."""
+    if wanted:
+        return max(wanted, min(FEWEST_ROWS / origins, FewRows.held_out))
+    return min(HELD_OUT.of(origins) / origins, FewRows.held_out)
 
 
 def for_many_rows(standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Standard:

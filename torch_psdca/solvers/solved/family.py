@@ -127,9 +127,8 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
         )
         loss = rows.loss.to(like)
         total = sum(self.ranks.row_holders(len(rows)))
-        is_held_out = origins.held_out(
-            rows, self.options.held_out or automatic.held_out_share(total)
-        )
+        share = automatic.held_out_share(origins.count(rows, self.ranks), self.options.held_out)
+        is_held_out = origins.held_out(rows, share)
         return SolvedProblem(
             hidden=hidden,
             loss=loss,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.solvers.automatic import FEWEST_ROWS
 from torch_psdca.solvers.base import COVERED
 from torch_psdca.solvers.solved.problem import SolvedProblem
 
@@ -52,11 +53,13 @@ def compared(problem: SolvedProblem, new: Tensor, old: Tensor) -> Comparison:
 
 
 def held_out_error(problem: SolvedProblem, predictions: Tensor) -> Tensor | None:
-    """The size that a share of COVERED of the errors is under, if the targets are like outputs."""
+    """The size that a share of COVERED of the errors is under, if enough real targets tell."""
     targets = problem.split.held_out.loss.targets
     if targets.shape != predictions.shape:
         return None
     errors = torch.cat(problem.hidden.ranks.row_holders((predictions - targets).abs().cpu()))
+    if len(errors) < FEWEST_ROWS:
+        return None
     return errors.kthvalue(math.ceil(COVERED * len(errors)), dim=0).values.to(predictions)
 
 
