@@ -25,6 +25,7 @@ FIRST_CENTRING_ROUNDS = 12  # Each moves the intercept by 1 at most, and a rare 
 def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> SolvedState:
     """From the model's newest particles, or from the prior's with output weights of 0."""
     lambda1 = min(epoch.problem.lambda1, plan.most_lambda1)
+    least_lambda1 = min(plan.least_lambda1, lambda1)
     problem = epoch.problem.with_lambdas(lambda1, epoch.problem.lambda2)
     schedule = epoch.tuning.batches
     count = min(schedule.width(problem), epoch.ranks.total)
@@ -48,7 +49,10 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
             best_lambda1=lambda1,
             chain=positions,
             lambda1=lambda1,
-            least_lambda1=min(plan.least_lambda1, lambda1),
+            least_lambda1=least_lambda1,
+            cooling=min(
+                schedule.cooling, (least_lambda1 / lambda1) ** (1 / schedule.most_coolings)
+            ),
             directions=directions,
             step_size=schedule.first_step_size(problem),
         ),
@@ -103,8 +107,9 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
             best=best,
             best_lambda1=best_lambda1,
             chain=moved,
-            lambda1=max(last.lambda1 * schedule.cooling**pace, last.least_lambda1),
+            lambda1=max(last.lambda1 * last.cooling**pace, last.least_lambda1),
             least_lambda1=last.least_lambda1,
+            cooling=last.cooling,
             directions=min(2 * last.directions, problem.hidden.width)
             if is_idle
             else last.directions,

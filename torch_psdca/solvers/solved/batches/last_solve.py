@@ -67,6 +67,7 @@ class _Solve:
 
     iterations = 12  # Of conjugate gradients, where the Gram matrix is not the Hessian.
     hessian_rows = 16  # Those take up to so many rows a particle. Fewer need more steps.
+    most_kept = 2**26  # Features. For so few passes, keeping more would only double the memory.
     most_steps = 30
     slow_share = 0.3  # A step is slow if it promises more than this share of the last one's fall.
     # One Newton step can overshoot, as on nearly separable classes. It has, if it adds this share
@@ -77,7 +78,8 @@ class _Solve:
 
     def __init__(self, problem: SolvedProblem, network: Network) -> None:
         self._problem = problem
-        self._ridge = Ridge(problem, network.hidden_weights)
+        hidden = replace(problem.hidden, kept_size=min(problem.hidden.kept_size, self.most_kept))
+        self._ridge = Ridge(replace(problem, hidden=hidden), network.hidden_weights)
         self._start = torch.cat([network.coefficients(problem), network.intercept[None]]).double()
         self.passes = 0
         self._at_start = self._pass(self._start, gram=None)

@@ -27,6 +27,7 @@ class Schedule:
         slowing: Of the step from one epoch to the next.
         braking: The same after an idle epoch, which the steps' noise may have spoilt.
         cooling: The factor on λ1 from one epoch to the next. Less can pass the best λ1.
+        most_coolings: It is less where the least λ1 would take more than so many epochs.
         last_warming: The factor on a ReLU's λ1 at the end. The optimum then predicts about as
             well as the mean of the steps, whose noise held it back.
         least_gain: An epoch is idle if it takes less than this share off the held-out loss.
@@ -47,6 +48,7 @@ class Schedule:
     slowing: float = 0.82
     braking: float = 0.6
     cooling: float = 0.5**0.5
+    most_coolings: int = 6
     last_warming: float = 4.0
     least_gain: float = 0.015
     patience: int = 2

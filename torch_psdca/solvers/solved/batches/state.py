@@ -20,6 +20,7 @@ class Batching(PhaseState):
 
     Attributes:
         chain: The positions that the last epoch ended on. The next goes on from them, at `lambda1`.
+        cooling: The factor on `lambda1` from one epoch to the next.
         directions: So many of the leading ones are trained. The others' weights are 0.
         step_size: That of the next epoch.
         epochs: Those that have lengthened the next one.
@@ -36,6 +37,7 @@ class Batching(PhaseState):
     chain: ByParticle
     lambda1: float
     least_lambda1: float
+    cooling: float
     directions: int
     step_size: float
     epochs: int = 0
