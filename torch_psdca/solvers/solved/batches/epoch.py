@@ -12,7 +12,7 @@ from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.problem import require_sound
 from torch_psdca.solvers.solved.batches.chain import Chain
 from torch_psdca.solvers.solved.batches.network import Network, centred
-from torch_psdca.solvers.solved.batches.scoring import compared, held_out_error, mean_over_ranks
+from torch_psdca.solvers.solved.batches.scoring import Verdict, judged, mean_over_ranks
 from torch_psdca.solvers.solved.batches.state import Batching, BeforeBatches
 from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
 from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedInfo, SolvedState
@@ -73,60 +73,53 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
     chain = run_chain(replace(epoch, problem=problem), last, curvature, duals)
     moving = centred(problem, chain.network.widened(problem), probe)
     new = centred(problem, chain.mean.widened(problem), probe)
-
-    held_out = problem.split.held_out.inputs
-    new_held_out = new.network.predictions(problem, held_out)
-    old_held_out = old.predictions(problem, held_out)
-    comparison = compared(problem, new_held_out, old_held_out)
-    require_finite(comparison.new_loss)
-    # A warm start's model has seen the held-out rows, so the first epoch need not beat it.
-    is_first = last.epochs == 0
-    is_kept = is_first or comparison.gain > schedule.margin * comparison.standard_error
-    record_gain = 0.0 if is_first else comparison.gain - last.excess
-    is_idle = not is_first and record_gain <= pace * schedule.least_gain * comparison.room
+    verdict = judged(problem, last, new.network, old, schedule, pace)
+    kept_predictions = new.predictions if verdict.is_kept else old_predictions
 
     # These duals were not fitted to the particles as they stand now.
     old_duals = probe.loss.derivative(old_predictions)
     gap, floor, loss = epoch.ranks.agreed(
         problem.on(probe).fenchel_gap(moving.predictions, old_duals),
         _floor(problem, moving.network, curvature),
-        mean_over_ranks(problem, probe.loss.value(new.predictions if is_kept else old_predictions)),
+        mean_over_ranks(problem, probe.loss.value(kept_predictions)),
     )
     require_sound(gap)
     require_finite(gap + loss)
     # Ranks on unlike processors can round differently, and must not drift apart.
     moved, mean = epoch.ranks.broadcast(moving.network.positions(), new.network.positions())
-    best = mean if is_kept else last.best
-    best_lambda1 = last.lambda1 if is_kept else last.best_lambda1
+    following = replace(_following(epoch, last, verdict, pace), chain=moved, loss=loss)
+    if verdict.is_kept:
+        following = replace(following, best=mean, best_lambda1=last.lambda1)
     return replace(
         state,
-        positions=best,
-        lambdas=(best_lambda1, problem.lambda2),
+        positions=following.best,
+        lambdas=(following.best_lambda1, problem.lambda2),
         duals=duals if epoch.lr else state.duals,
-        phase_state=Batching(
-            best=best,
-            best_lambda1=best_lambda1,
-            chain=moved,
-            lambda1=max(last.lambda1 * last.cooling**pace, last.least_lambda1),
-            least_lambda1=last.least_lambda1,
-            cooling=last.cooling,
-            directions=min(2 * last.directions, problem.hidden.width)
-            if is_idle
-            else last.directions,
-            step_size=last.step_size * (schedule.braking if is_idle else schedule.slowing) ** pace,
-            epochs=last.epochs + 1,
-            idle_epochs=last.idle_epochs + pace if is_idle else 0.0,
-            excess=max(-record_gain if is_kept else last.excess, 0.0),
-            loss=loss,
-            held_out_error=held_out_error(problem, new_held_out if is_kept else old_held_out),
-        ),
+        phase_state=following,
         work=state.work + work(epoch, last),
-        info=SolvedInfo(
-            gap=gap,
-            floor=floor,
-            renewal=pace,
-            held_out_loss=comparison.new_loss if is_kept else comparison.old_loss,
-        ),
+        info=SolvedInfo(gap=gap, floor=floor, renewal=pace, held_out_loss=verdict.loss),
+    )
+
+
+def _following(epoch: SolvedEpoch, last: Batching, verdict: Verdict, pace: float) -> Batching:
+    """With the settings of the next epoch. After an idle one it looks more closely."""
+    schedule = epoch.tuning.batches
+    directions = last.directions
+    slowing = schedule.slowing
+    idle_epochs = 0.0
+    if verdict.is_idle:
+        directions = min(2 * directions, epoch.problem.hidden.width)
+        slowing = schedule.braking
+        idle_epochs = last.idle_epochs + pace
+    return replace(
+        last,
+        lambda1=max(last.lambda1 * last.cooling**pace, last.least_lambda1),
+        directions=directions,
+        step_size=last.step_size * slowing**pace,
+        epochs=last.epochs + 1,
+        idle_epochs=idle_epochs,
+        excess=verdict.excess,
+        held_out_error=verdict.error,
     )
 
 

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from torch_psdca.solvers.automatic import FEWEST_ROWS
 from torch_psdca.solvers.base import COVERED
-from torch_psdca.solvers.solved.problem import SolvedProblem
+from torch_psdca.solvers.solved.batches.network import Network
+from torch_psdca.solvers.solved.batches.schedule import Schedule
+from torch_psdca.solvers.solved.batches.state import Batching
+from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
 
 # Gains count against the loss that is left, plus this share of what predicting 0 leaves. Without it
 # a run on rows with no noise would gain for ever.
@@ -29,6 +32,43 @@ class Comparison(NamedTuple):
     @property
     def gain(self) -> float:
         return self.old_loss - self.new_loss
+
+
+class Verdict(NamedTuple):
+    """On an epoch. The `loss`, its `excess` and the `error` are those of the model that is kept."""
+
+    is_kept: bool
+    is_idle: bool
+    loss: float
+    excess: float
+    error: Tensor | None
+
+
+def judged(
+    problem: SolvedProblem,
+    last: Batching,
+    new: Network,
+    old: Network,
+    schedule: Schedule,
+    pace: float,
+) -> Verdict:
+    """An epoch at a `pace` under 1 is expected to gain that much less."""
+    inputs = problem.split.held_out.inputs
+    new_predictions = new.predictions(problem, inputs)
+    old_predictions = old.predictions(problem, inputs)
+    comparison = compared(problem, new_predictions, old_predictions)
+    require_finite(comparison.new_loss)
+    # A warm start's model has seen the held-out rows, so the first epoch need not beat it.
+    is_first = last.epochs == 0
+    is_kept = is_first or comparison.gain > schedule.margin * comparison.standard_error
+    record_gain = 0.0 if is_first else comparison.gain - last.excess
+    return Verdict(
+        is_kept=is_kept,
+        is_idle=not is_first and record_gain <= pace * schedule.least_gain * comparison.room,
+        loss=comparison.new_loss if is_kept else comparison.old_loss,
+        excess=max(-record_gain, 0.0) if is_kept else last.excess,
+        error=held_out_error(problem, new_predictions if is_kept else old_predictions),
+    )
 
 
 def compared(problem: SolvedProblem, new: Tensor, old: Tensor) -> Comparison:
