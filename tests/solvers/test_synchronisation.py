@@ -9,12 +9,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from benchmarks import large_problems
+from tests.batches import runs
 from tests.support import WAVE, build, fit_briefly, sample, seeded, tuned
 from torch_psdca import MeanFieldNet
 from torch_psdca.samplers import MALA, SAGALD, SGLD, SVRGLD, ULA
 from torch_psdca.solvers.bounded.moves.explicit import Explicit
 from torch_psdca.solvers.bounded.moves.momentum import Momentum
 from torch_psdca.solvers.bounded.potential import Potential
+from torch_psdca.solvers.solved.batches.schedule import Schedule
 
 READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose"}
 READS |= {"__bool__", "__float__", "__int__", "__index__"}
@@ -58,6 +60,21 @@ def test_a_move_never_waits(sampler):
     with Waits() as waits:
         sampler.move(potential, cloud, sampler.step_size, seeded())
     assert waits.count == 0
+
+
+def test_more_steps_on_mini_batches_wait_no_more():
+    counts = []
+    for steps in (6, 12):
+        model = MeanFieldNet(3, num_particles=32, neuron="relu", scale="auto")
+        kind = tuned(batches=Schedule(first_steps=steps))
+        optimizer = kind(model, (runs.X, runs.Y), loss="squared", seed=0)
+        optimizer.step()
+        with Waits() as waits:
+            optimizer.step()
+        counts.append((waits.count, waits.calls))
+    (few_waits, few_calls), (more_waits, more_calls) = counts
+    assert more_calls > few_calls
+    assert more_waits == few_waits
 
 
 def by_epoch(optimizer, epochs):
