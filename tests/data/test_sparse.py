@@ -5,7 +5,9 @@ import pytest
 import torch
 from scipy import sparse
 from sklearn.linear_model import Ridge
+from sklearn.metrics import log_loss
 
+from benchmarks.large import text
 from tests.batches.runs import start
 from tests.support import assert_same_bits, automatic, gaussian, rms
 from torch_psdca.core.sparse import SparseRows
@@ -94,6 +96,15 @@ def test_a_line_beside_a_column_of_another_scale_is_near_ridge_regression():
 def test_a_classifier_takes_torch_rows():
     classifier = MeanFieldClassifier(random_state=0).fit(as_torch(X[TRAINED]), Y[TRAINED] > 0)
     assert classifier.score(as_torch(X[NEW]), Y[NEW] > 0) > 0.72
+
+
+def test_many_classes_are_learnt_though_the_first_decay_wipes_out_the_weights(monkeypatch):
+    """A constant has a log loss of 2.3, and logistic regression one of about 1.5."""
+    monkeypatch.setattr(text, "TEXTS", 2000)
+    monkeypatch.setattr(text, "TESTED", 1000)
+    task = text.topics(classes=10)
+    classifier = MeanFieldClassifier(num_particles=16, random_state=0).fit(task.x, task.y)
+    assert log_loss(task.y_test, classifier.predict_proba(task.x_test)) < 1.7
 
 
 @pytest.mark.parametrize("neuron", ["relu", "tanh"])

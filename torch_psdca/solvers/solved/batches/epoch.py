@@ -104,16 +104,20 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
 def _following(epoch: SolvedEpoch, last: Batching, verdict: Verdict, pace: float) -> Batching:
     """With the settings of the next epoch. After an idle one it looks more closely."""
     schedule = epoch.tuning.batches
+    cooling = last.cooling
     directions = last.directions
     slowing = schedule.slowing
     idle_epochs = 0.0
-    if verdict.is_idle:
+    if verdict.is_blank and last.lambda1 > last.least_lambda1:  # Less decay may yet learn.
+        cooling = last.cooling**2
+        slowing = 1.0
+    elif verdict.is_idle:
         directions = min(2 * directions, epoch.problem.hidden.width)
         slowing = schedule.braking
         idle_epochs = last.idle_epochs + pace
     return replace(
         last,
-        lambda1=max(last.lambda1 * last.cooling**pace, last.least_lambda1),
+        lambda1=max(last.lambda1 * cooling**pace, last.least_lambda1),
         directions=directions,
         step_size=last.step_size * slowing**pace,
         epochs=last.epochs + 1,

@@ -23,6 +23,8 @@ class Schedule:
             Fewer can stop a slow start.
         growth: Of the steps from one epoch to the next. More sees slower gains, in more time.
         step_size: How far the first steps move a hidden weight, in prior deviations.
+        sparse_step: The same on sparse rows, whose prior narrows with their width, in units of θ.
+            Too few rows inform a column to undo the noise of more. Less can stop a slow start.
         usual_scale: Beyond this R they are shorter, so that they move the predictions no further.
         slowing: Of the step from one epoch to the next.
         braking: The same after an idle epoch, which the steps' noise may have spoilt.
@@ -44,6 +46,7 @@ class Schedule:
     base_targets: int = 100_000
     growth: float = 1.1
     step_size: float = 0.6
+    sparse_step: float = 0.09
     usual_scale: float = 4.0
     slowing: float = 0.82
     braking: float = 0.6
@@ -74,6 +77,8 @@ class Schedule:
 
     def first_step_size(self, problem: SolvedProblem) -> float:
         shortening = math.sqrt(min(self.usual_scale / problem.scale, 1))
+        if problem.hidden.parts.is_sparse:
+            return self.sparse_step * shortening
         return self.step_size * shortening * problem.prior_std
 
     def batch_rows(self, problem: SolvedProblem) -> int:

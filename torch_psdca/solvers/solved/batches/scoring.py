@@ -35,10 +35,14 @@ class Comparison(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """On an epoch. The `loss`, its `excess` and the `error` are those of the model that is kept."""
+    """On an epoch. The `loss`, its `excess` and the `error` are those of the model that is kept.
+
+    An epoch `is_blank` if it predicts as a constant does, as after too much decay.
+    """
 
     is_kept: bool
     is_idle: bool
+    is_blank: bool
     loss: float
     excess: float
     error: Tensor | None
@@ -62,7 +66,10 @@ def judged(
     is_first = last.epochs == 0
     is_kept = is_first or comparison.gain > schedule.margin * comparison.standard_error
     record_gain = 0.0 if is_first else comparison.gain - last.excess
+    constant = mean_over_ranks(problem, new_predictions).expand_as(new_predictions)
+    over_constant = compared(problem, new_predictions, constant)
     return Verdict(
+        is_blank=abs(over_constant.gain) < schedule.least_gain * over_constant.room,
         is_kept=is_kept,
         is_idle=not is_first and record_gain <= pace * schedule.least_gain * comparison.room,
         loss=comparison.new_loss if is_kept else comparison.old_loss,
