@@ -4,7 +4,7 @@ import argparse
 import json
 import shutil
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -31,6 +31,15 @@ def parse_resumable(
     if not args.resume:
         shutil.rmtree(args.parts, ignore_errors=True)
     return args
+
+
+def run_parts(parser: argparse.ArgumentParser, name: str, parts: Mapping[str, Callable]) -> None:
+    """Each of the `parts` maps the arguments to a header and its rows. --only picks among them."""
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    args = parser.parse_args()
+    for part in args.only:
+        header, *lines = parts[part](args)
+        publish(args.out, f"{name}_{part}", [table(header, lines)], lines)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

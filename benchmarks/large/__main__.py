@@ -16,13 +16,9 @@ PARTS = {
 
 def main() -> None:
     parser = command.parser("large", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seeds", type=int, default=3, help="of ours (default: %(default)s)")
     parser.add_argument("--device", default="cpu", help="for `growth` (default: %(default)s)")
-    args = parser.parse_args()
-    for name in args.only:
-        header, *lines = PARTS[name](args)
-        command.publish(args.out, f"large_{name}", [command.table(header, lines)], lines)
+    command.run_parts(parser, "large", PARTS)
 
 
 if __name__ == "__main__":

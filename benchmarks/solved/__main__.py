@@ -18,12 +18,8 @@ PARTS = {
 
 def main() -> None:
     parser = command.parser("solved", __doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cpu", help="for the step (default: %(default)s)")
-    args = parser.parse_args()
-    for name in args.only:
-        header, *lines = PARTS[name](args)
-        command.publish(args.out, f"solved_{name}", [command.table(header, lines)], lines)
+    command.run_parts(parser, "solved", PARTS)
 
 
 if __name__ == "__main__":
