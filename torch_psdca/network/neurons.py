@@ -150,7 +150,10 @@ class BuiltIn(Kind):
         return torch.add(doubled.new_full((), -1), doubled.sigmoid_(), alpha=2, out=doubled)
 
     def times_slopes(self, values: Tensor, activations: Tensor) -> Tensor:
-        """`values` times the activation's derivative, where it gave these `activations`."""
+        """`values` times the activation's derivative, where it gave these `activations`.
+
+        A subclass may overwrite the `values`.
+        """
         product: Tensor = torch.ops.aten.tanh_backward(values, activations)
         return product
 
