@@ -5,6 +5,8 @@ import io
 import numpy as np
 import onnxruntime
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
@@ -59,9 +61,11 @@ FORMS = {
     "nullable": lambda x: x.convert_dtypes(),
     "objects": lambda x: x.astype(object).where(x.notna(), None),
     "categories": lambda x: x.astype({"city": pd.CategoricalDtype(["?", *EFFECTS][::-1])}),
-    "another zone": lambda x: x.assign(
-        day=x["day"].dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9")
-    ),
+    "a zone": lambda x: x.assign(day=x["day"].dt.tz_localize("Etc/GMT-9")),
+    "polars": pl.from_pandas,
+    "arrow": pa.Table.from_pandas,
+    "dicts": lambda x: x[list(x)[::-1]].to_dict("records"),
+    "rows": lambda x: x.to_numpy().tolist(),
     "dates as text": lambda x: x.assign(day=x["day"].dt.strftime("%Y-%m-%d")),
     "an array": lambda x: x.to_numpy(),
     "another index": lambda x: x.set_axis(range(len(x), 0, -1)),

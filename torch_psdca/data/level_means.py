@@ -14,8 +14,9 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import origins
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.tables.columns import MOST_LEVELS, ColumnKind
+from torch_psdca.tables.kinds import ColumnKind
 from torch_psdca.tables.levels import LevelMeans, level_keys
+from torch_psdca.tables.vocabulary import MOST_LEVELS
 
 FOLDS = 10  # More leave fewer rows out of a training row's mean, and tell more of those.
 

@@ -20,7 +20,8 @@ from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.generators import generators_restored
 from torch_psdca.data.indices import dataset_indices
 from torch_psdca.tables.columns import Columns
-from torch_psdca.tables.tensors import Names, as_tensor, column_names, warn_if_misaligned
+from torch_psdca.tables.frames import Names, column_names, is_frame, sliced
+from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
 
 BATCH = 256  # The rows that a user's code gets at once, unless a loader says otherwise.
 REREAD_ROWS = 64  # So many are read twice. More catch rarer augmentations, and take longer.
@@ -35,6 +36,7 @@ class Rows(NamedTuple):
     Attributes:
         is_streamed: Whether `x` reads the user's data again at each use.
         batches: The optimizer steps that make one pass over them.
+        table: The user's own, if `x` holds the codes of its cells.
     """
 
     x: Blocks
@@ -43,6 +45,7 @@ class Rows(NamedTuple):
     columns: Columns
     batches: int = 1
     target_names: Names = None
+    table: Any = None
 
 
 class _Job(NamedTuple):
@@ -74,6 +77,7 @@ class Reader:
         draw_seeds: One for each draw of an augmented data set.
         takes_keywords: Whether x may be a dict of a backbone's keyword arguments.
         is_sharded: Whether a DistributedSampler may pick this rank's rows.
+        is_held_out: Whether the rows are no training rows, and so add nothing to the `columns`.
     """
 
     columns: Columns
@@ -81,6 +85,7 @@ class Reader:
     draw_seeds: tuple[int, ...] = ()
     takes_keywords: bool = False
     is_sharded: bool = False
+    is_held_out: bool = False
 
     def read(self, data: Data) -> Rows:
         if isinstance(data, (tuple, list)):
@@ -105,8 +110,10 @@ class Reader:
         if self.draw_seeds:
             raise ValueError("draws needs a Dataset that augments its rows, but data is a pair")
         warn_if_misaligned(x=x, y=y)
+        columns = self.columns if self.is_held_out else self.columns.for_training_on(x)
+        table = None if columns.kinds is None or isinstance(x, Tensor) else x
         if not hasattr(x, "shape"):
-            x = self.columns.codes(x, "x")
+            x = columns.codes(x, "x")
         targets = as_tensor(y, "y")
         if not x.shape or not targets.ndim:
             raise ValueError("x and y must each have one entry a row, not a single number")
@@ -115,16 +122,16 @@ class Reader:
         if is_sparse(x):  # A copy of it is small.
             length = None
         if length is None:
-            blocks = Blocks.held([self.columns.codes(x, "x")])
+            blocks = Blocks.held([columns.codes(x, "x")])
         else:
             lengths = [min(length, rows - start) for start in range(0, rows, length)]
-            blocks = Blocks(lengths, partial(_sliced, self.columns, x, length))
-        columns = self.columns._replace(names=self.columns.names or column_names(x))
+            blocks = Blocks(lengths, partial(_sliced, columns, x, length))
         return Rows(
             x=blocks,
             y=targets,
             is_streamed=length is not None,
-            columns=columns.with_levels(x),
+            columns=columns,
+            table=table if length is None else None,
             target_names=column_names(y),
         )
 
@@ -206,13 +213,13 @@ class Reader:
         if isinstance(x, Mapping) and self.takes_keywords:
             x = {name: _column(x[name], name) for name in x}
         else:
-            x = _column(self.columns.codes(x, "x") if hasattr(x, "iloc") else x, "x")
+            x = _column(self.columns.codes(x, "x") if is_frame(x) else x, "x")
+            x = self.columns.of_tensor(x)
         return _Batch(x=x, y=_column(y, "y"), items=len(batch))
 
 
 def _sliced(columns: Columns, x: Any, length: int, index: int) -> Any:
-    by_place = getattr(x, "iloc", x)
-    return columns.codes(by_place[index * length : (index + 1) * length], "x")
+    return columns.codes(sliced(x, slice(index * length, (index + 1) * length)), "x")
 
 
 def _inputs(read: Callable[[_Job], _Batch], jobs: list[_Job], index: int) -> Any:
@@ -237,7 +244,7 @@ def _warn_of_further_items(items: int) -> None:
 
 
 def _require_map_style(dataset: Any) -> None:
-    if hasattr(dataset, "columns"):
+    if is_frame(dataset):
         raise ValueError(
             "data is one data frame, which does not say which column is the target. Pass a pair, "
             'such as (frame.drop(columns="y"), frame["y"])'

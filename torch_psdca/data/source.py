@@ -11,6 +11,7 @@ from torch_psdca.core.precision import ROUNDING
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import checked_inputs, checked_labels
 from torch_psdca.data.backbone import head_inputs
+from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet, training_set
@@ -18,7 +19,8 @@ from torch_psdca.losses import LossChoice, RowLoss
 from torch_psdca.losses.vetting import vet
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.tables.columns import Columns
-from torch_psdca.tables.tensors import Names, require_same_columns, warn_if_misaligned
+from torch_psdca.tables.frames import Names
+from torch_psdca.tables.tensors import require_same_columns, warn_if_misaligned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Source:
     Attributes:
         batches: The optimizer steps that make one pass over them.
         columns: Those of x, and `target_names` those of y.
+        table: The user's own x, if `given` holds the codes of its cells. It is not copied.
     """
 
     model: MeanFieldNet
@@ -37,6 +40,7 @@ class Source:
     batches: int
     columns: Columns
     target_names: Names
+    table: Any
 
     @staticmethod
     def read(
@@ -67,13 +71,25 @@ class Source:
 
     def other(self, data: loaders.Data, sample_weight: Any = None) -> "Source":
         """Held-out rows of the same kind."""
-        reader = loaders.Reader(columns=self.columns, takes_keywords=self.backbone is not None)
+        reader = loaders.Reader(
+            columns=self.columns, takes_keywords=self.backbone is not None, is_held_out=True
+        )
         try:
             other = _read(reader, data, self.model, self.loss, sample_weight, self.backbone)
         except ValueError as error:
             raise ValueError(f"the validation rows cannot be used: {error}") from error
         require_same_columns(other.target_names, self.target_names, "the held-out y")
         return other
+
+    def read_as(self, columns: Columns) -> "Source":
+        """With the table's cells as a model with these `columns` reads them."""
+        if self.table is None or columns.kinds is None or columns.meaning == self.columns.meaning:
+            return self
+        columns = columns.for_training_on(self.table)
+        inputs = checked_inputs(Blocks.held([columns.codes(self.table, "x")]), self.model)
+        if self.given.weights is not None:
+            inputs = inputs.where(self.given.weights[:, 0] > 0)
+        return replace(self, given=replace(self.given, inputs=inputs), columns=columns)
 
     @property
     def model_columns(self) -> Columns:
@@ -130,6 +146,7 @@ def _read(
         batches=rows.batches,
         columns=rows.columns,
         target_names=rows.target_names,
+        table=rows.table,
     )
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch_psdca.core.sizes import Proportional
 from torch_psdca.data import spread
 from torch_psdca.network.standardisation import two_parts
-from torch_psdca.tables.columns import MOST_LEVELS, ColumnKind
 from torch_psdca.tables.encoding import Encoding
+from torch_psdca.tables.kinds import ColumnKind
 from torch_psdca.tables.levels import LevelMeans
+from torch_psdca.tables.vocabulary import MOST_LEVELS
 
 WIDE = 64  # A row of so many numbers may be pixels or an embedding, and gets no ramps.
 RAMPS = Proportional(1, least=4, most=48)  # For a number, by √rows. More see finer thresholds.

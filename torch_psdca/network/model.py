@@ -20,6 +20,7 @@ from torch_psdca.network.sequential import sequential
 from torch_psdca.network.sizing import default_particles
 from torch_psdca.network.standardisation import Standardisation
 from torch_psdca.tables.columns import Columns
+from torch_psdca.tables.frames import row_count
 
 # Rows × particles, or rows × inputs, in `forward`. Fewer take less memory, in more calls.
 EVALUATED_AT_ONCE = 2**24
@@ -145,8 +146,7 @@ class MeanFieldNet(nn.Module):
         """
         columns = Columns.of(x)
         if num_particles is None:
-            rows = x.shape[0] if hasattr(x, "shape") else len(x)
-            num_particles = default_particles(rows, count("out_features", out_features))
+            num_particles = default_particles(row_count(x), count("out_features", out_features))
         model = cls(
             x.shape[1] if columns.kinds is None else len(columns.kinds),
             out_features,
@@ -196,9 +196,8 @@ class MeanFieldNet(nn.Module):
         particles = self.particles
         outputs = partial(self._outputs, maps)
         values = rows if isinstance(rows, Tensor) else rows.values
-        tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         # A compiled graph must hold for every batch size, and torch.func refuses checkpointing.
-        if tracing or _transformed(values.view_as(values), particles, self.log_weights):
+        if _is_traced(values.view_as(values), particles, self.log_weights):
             return outputs(rows, particles, self.log_weights)
         self._warn_of_misuse(values)
         length = max(1, EVALUATED_AT_ONCE // max(self.num_particles, dense_width(self, rows, maps)))
@@ -313,8 +312,10 @@ def _can_hold(model: MeanFieldNet, particles: Tensor, is_encoded: bool) -> bool:
     return particles.shape[:2] == model.particles.shape
 
 
-def _transformed(*tensors: Tensor) -> bool:
-    """Whether any is inside a transform of `torch.func`."""
+def _is_traced(*tensors: Tensor) -> bool:
+    """Whether a graph is being recorded, or any of these is inside a transform of `torch.func`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
     return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 
 
@@ -322,6 +323,8 @@ def as_rows(model: MeanFieldNet, inputs: Any) -> Inputs:
     """Whatever the model takes, as `[batch, in_features]`."""
     if not isinstance(inputs, (Tensor, SparseRows)) or is_sparse(inputs):
         inputs = model._columns.codes(inputs, "the input").to(model.particles.device)
+    elif isinstance(inputs, Tensor) and not _is_traced(inputs):
+        inputs = model._columns.of_tensor(inputs)
     if inputs.ndim == 0 or math.prod(inputs.shape[1:]) != model.in_features:
         raise ValueError(
             f"expected inputs of shape [batch, {model.in_features}], got {list(inputs.shape)}"

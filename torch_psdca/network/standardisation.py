@@ -138,6 +138,6 @@ def two_parts(centre: Tensor) -> Tensor:
 
 def exact_dtype(given: torch.dtype, least: torch.dtype) -> torch.dtype:
     """A float that loses none of `given`'s digits, as float32 would a timestamp's."""
-    if given in (torch.int32, torch.int64):
+    if given in (torch.int32, torch.int64, torch.uint32, torch.uint64):
         return torch.float64
     return torch.promote_types(given, least)

@@ -22,6 +22,7 @@ from torch_psdca.network.model import MeanFieldNet, columns_of, fix_scale
 from torch_psdca.network.neurons import Neuron, kind_of
 from torch_psdca.optimizer import PSDCA, so_far, with_options
 from torch_psdca.sklearn.migrations import migrated
+from torch_psdca.tables.frames import Names, column_names, is_frame, row_count, table_of
 from torch_psdca.tables.tensors import as_sparse_rows, require_unmasked, warn_if_misaligned
 from torch_psdca.training.record import FitResult
 
@@ -121,7 +122,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         X = checker._table(X, self._encodes_columns, reset=not self._goes_on)
         names = ("n_features_in_", "feature_names_in_")
         columns = {name: getattr(checker, name) for name in names if hasattr(checker, name)}
-        check_consistent_length(X, y)
+        check_consistent_length(range(row_count(X)), y)
         weights = 1.0 if sample_weight is None else sample_weight
         if np.isscalar(weights):
             weights = np.full(len(y), weights)
@@ -142,7 +143,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             require_unmasked(y, "y")
             y = validate_data(clone(self), y=y, **options)
             X = self._table(X, self._encodes_columns, reset=False)
-            check_consistent_length(X, y)
+            check_consistent_length(range(row_count(X)), y)
         except ValueError as error:
             raise ValueError(f"the validation rows cannot be used: {error}") from error
         if y[0].size != like[0].size:
@@ -162,13 +163,33 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if not is_encoded:
             require_unmasked(X, "X")
             return validate_data(self, X, dtype=np.float64, accept_sparse="csr", reset=reset)
-        if hasattr(X, "columns") and all(X.shape):
+        if isinstance(X, (list, tuple, dict)) and len(X):
+            return self._listed(X, reset)
+        if is_frame(X) and all(X.shape):
+            if not reset and self._was_fitted_on(column_names(X)):
+                return X  # scikit-learn's check would take as long as a row's prediction.
             return validate_data(self, X, skip_check_array=True, reset=reset)
         if np.ma.isMaskedArray(X):
             X = np.ma.filled(X.astype(object), np.nan)
         return validate_data(
             self, X, reset=reset, dtype=None, accept_sparse="csr", ensure_all_finite=False
         )
+
+    def _listed(self, X: Any, reset: bool) -> Any:
+        """Rows or dicts stay as they are, since NumPy would give all their cells one type."""
+        table = table_of(X)
+        width = len(table.columns)
+        if reset:
+            self.n_features_in_ = width
+            self.__dict__.pop("feature_names_in_", None)
+            if table.names:
+                self.feature_names_in_ = np.array(table.names, object)
+        elif not table.names:
+            validate_data(self, np.empty((1, width)), skip_check_array=True, reset=False)
+        return X
+
+    def _was_fitted_on(self, names: Names) -> bool:
+        return names == tuple(getattr(self, "feature_names_in_", ()))
 
     def _fit(
         self, rows: Rows, loss: str, outputs: int, deadline: Deadline, further: Further

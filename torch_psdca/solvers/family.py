@@ -25,7 +25,7 @@ from torch_psdca.solvers.automatic import EvidenceFit, Scaled, TrialRows
 from torch_psdca.solvers.base import P, S, Solver
 from torch_psdca.solvers.second_run import SecondRun
 from torch_psdca.solvers.state import Start
-from torch_psdca.tables.tensors import Names
+from torch_psdca.tables.frames import Names
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,16 @@ def migrated(state: Stored, saved_run: Stored) -> Stored:
     return state
 
 
+def kinds_of_format_4(saved_run: Stored) -> tuple[str, ...] | None:
+    """Those of its table's columns, which only the encoding shows. None if it had no table."""
+    maps = saved_run.get("standardisation") or {}
+    if "encoding.number_column" not in maps:
+        return None
+    uses = maps["encoding.number_column"].tolist()  # A date gave several numbers, and a text none.
+    columns = range(saved_run["identity"]["in_features"])
+    return tuple({0: "text", 1: "number"}.get(uses.count(column), "date") for column in columns)
+
+
 def _format_3(old: Stored) -> Stored:
     """Formats 1 and 2 had a descent, in the objective's units. It goes on as travel."""
     descent = old["descent"]

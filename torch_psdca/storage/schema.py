@@ -5,6 +5,7 @@ stored by the names of its fields. A release that renames one raises VERSION, an
 versions in `migrations.py`.
 """
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,14 +18,16 @@ from torch_psdca.core import records
 from torch_psdca.core.records import Role
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
+from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.network.model import is_trained
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start, State
 from torch_psdca.solvers.stopping import Drift
 from torch_psdca.storage.agreement import identity, require_same_problem
-from torch_psdca.storage.migrations import Stored, migrated
+from torch_psdca.storage.migrations import Stored, kinds_of_format_4, migrated
 from torch_psdca.storage.sealed import Sealed, opened
+from torch_psdca.tables.columns import Columns
 from torch_psdca.training.run import Run
 
 VERSION = 5
@@ -45,6 +48,7 @@ def store(run: Run) -> Stored:
         "idle_steps": run.idle_steps,
         "trained": is_trained(run.model),
         "standardisation": None if run.standard is None else run.standard.stored(),
+        "columns": run.source.columns._replace(levels=()).stored(),
         "backbone": run.fingerprint.digest,
         "basis": _copied(run.basis),
         "state": stored_state(run, run.state),
@@ -60,14 +64,17 @@ def check(run: Run, state_dict: Stored) -> None:
             f"the checkpoint has format version {saved['version']}, but this torch-psdca reads "
             f"up to version {VERSION}. Upgrade it"
         )
-    require_same_problem(run, saved["identity"])
+    rereading = copy.copy(run)
+    rereading.source = _source(run, saved)
+    require_same_problem(rereading, saved["identity"])
 
 
 def restore(run: Run, saved: Stored) -> None:
     """Nothing changes unless all of it is sound."""
+    source = _source(run, saved)
     state = restored_state(run, saved["state"], saved)
     if saved.get("rows"):
-        state = _with_own_rows(run, state, saved["rows"])
+        state = _with_own_rows(run, state, saved["rows"], source.given.digest)
     basis = _copied(saved["basis"])
     seed = saved["seed"]
     idle_steps = saved["idle_steps"]
@@ -75,6 +82,7 @@ def restore(run: Run, saved: Stored) -> None:
     standard = Standard.restored(maps) if maps else None
     _require_sound(run, state, standard, basis)
 
+    run.source = source
     if standard is not None or run.source.backbone is not None:
         run.restandardise(standard)
     run.restore(state, basis=basis, seed=seed, idle_steps=idle_steps)
@@ -117,6 +125,20 @@ def damage_explained() -> Iterator[None]:
         yield
     except (KeyError, AttributeError, TypeError) as error:
         raise ValueError(f"the state_dict is damaged: {error!r}") from error
+
+
+def _source(run: Run, saved: Stored) -> Source:
+    """The run's, with its table read as the stored run read it."""
+    if run.source.table is None:
+        return run.source
+    if "columns" in saved:
+        columns = Columns.restored(saved["columns"])
+    else:
+        columns = Columns(kinds=kinds_of_format_4(saved))
+    try:
+        return run.source.read_as(columns)
+    except ValueError as error:
+        raise ValueError(f"the checkpoint is from another problem: {error}") from error
 
 
 def _stored(value: Any, names: Mapping[type, str]) -> Any:
@@ -165,9 +187,11 @@ def _stored_rows(run: Run) -> list[tuple[str, list[Tensor]]]:
     return run.ranks.row_holders((run.source.given.digest, own))
 
 
-def _with_own_rows(run: Run, state: State, saved: list[tuple[str, list[Tensor]]]) -> State:
+def _with_own_rows(
+    run: Run, state: State, saved: list[tuple[str, list[Tensor]]], digest: str
+) -> State:
     """If the rows lie otherwise than they did, only what holds nothing by row is kept."""
-    own = dict(saved).get(run.source.given.digest)
+    own = dict(saved).get(digest)
     if not all(run.ranks.row_holders(own is not None)):
         phase_state = (
             Start() if records.tensors(state.phase_state, _is_by_row) else state.phase_state

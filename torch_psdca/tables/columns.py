@@ -1,12 +1,11 @@
-"""The columns of a table, and its cells as numbers. Only frames and text need pandas.
+"""What a model knows of its table's columns, and any such table's cells as numbers.
 
-A date becomes its seconds, a text a hash of itself, and a missing value NaN. So a cell's number
-depends on nothing else in the table, and ranks or blocks of rows can be read apart.
+A date becomes its seconds, a text its code, and a missing value NaN.
 """
 
-import hashlib
 import json
-import numbers
+import math
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,33 +14,25 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.sparse import FEWEST_SPARSE, SparseRows, is_sparse
-from torch_psdca.tables.levels import CODE_BITS
-from torch_psdca.tables.tensors import (
-    Names,
-    as_sparse_rows,
-    as_tensor,
-    column_names,
-    require_same_columns,
-)
+from torch_psdca.tables import cells
+from torch_psdca.tables.cells import Spelling
+from torch_psdca.tables.frames import Array, Column, Names, Table, column_names, is_frame, table_of
+from torch_psdca.tables.kinds import EXACT_UP_TO, ColumnKind, decided
+from torch_psdca.tables.tensors import as_sparse_rows, as_tensor, require_same_columns
+from torch_psdca.tables.vocabulary import LEAST_CODE, Vocabulary
 
-# So many of a column's commonest levels get an input each. More fit them better, in dearer steps.
-MOST_LEVELS = 64
+FORMAT_4 = Spelling(zone="+0")  # Its models stored no spellings, and took times to UTC.
 
 
-class ColumnKind:
-    """Plain strings, since models store them."""
-
-    NUMBER = "number"
-    DATE = "date"
-    TEXT = "text"
-
-
-class Columns(NamedTuple):
-    """`kinds` is None for a model that takes finite numbers only. `levels` are the common texts."""
-
+class _Stored(NamedTuple):
     names: Names = None
     kinds: tuple[str, ...] | None = None
     levels: tuple[tuple[str, ...], ...] = ()
+    spellings: tuple[Spelling, ...] = ()
+
+
+class Columns(_Stored):
+    """`kinds` is None for a model that takes finite numbers only. `levels` are the known texts."""
 
     @staticmethod
     def of(x: Any) -> "Columns":
@@ -49,20 +40,27 @@ class Columns(NamedTuple):
             has_gaps = as_sparse_rows(x, "x").values.isnan().any()
             if not has_gaps:
                 return Columns()  # An encoding would make the rows dense.
-        if not _is_table(x):
-            shape = x.shape if hasattr(x, "shape") else as_tensor(x, "x").shape
-            return Columns(kinds=(ColumnKind.NUMBER,) * int(np.prod(shape[1:])))
-        kinds = tuple(map(_kind, _series(x)))
-        return Columns(names=column_names(x), kinds=kinds).with_levels(x)
+        if _holds_floats(x):
+            count = math.prod(np.shape(x)[1:])
+            return Columns(kinds=(ColumnKind.NUMBER,) * count, spellings=(Spelling(),) * count)
+        table = table_of(x.cpu() if isinstance(x, Tensor) else x)
+        if not table.columns:
+            raise ValueError("x has no columns")
+        kinds, spellings = zip(*map(decided, table.columns), strict=True)
+        return Columns(names=table.names, kinds=kinds, spellings=spellings)._with_levels(table)
 
-    def with_levels(self, x: Any) -> "Columns":
-        if not (self.kinds and _is_table(x)):
-            return self
-        levels = (
-            _common_texts(column) if kind == ColumnKind.TEXT else ()
-            for column, kind in zip(_series(x), self.kinds, strict=False)
+    def for_training_on(self, x: Any) -> "Columns":
+        """With the names and the further levels of `x`, and its kinds where a column was empty."""
+        if self.kinds is None or _holds_floats(x) or isinstance(x, Tensor):
+            require_same_columns(column_names(x), self.names, "x")
+            return self._replace(names=self.names or column_names(x))
+        table = self._checked(table_of(x), "x")
+        found = (
+            decided(column) if spelling.was_empty else (kind, spelling)
+            for column, kind, spelling in zip(table.columns, self.kinds, self._spelt, strict=True)
         )
-        return self._replace(levels=tuple(levels))
+        kinds, spellings = zip(*found, strict=True)
+        return Columns(self.names or table.names, kinds, self.levels, spellings)._with_levels(table)
 
     @staticmethod
     def joined(parts: list["Columns"]) -> "Columns":
@@ -71,38 +69,113 @@ class Columns(NamedTuple):
         levels = (tuple(dict.fromkeys(chain(*by_part))) for by_part in by_column)
         return parts[0]._replace(levels=tuple(levels))
 
+    @property
+    def meaning(self) -> tuple[Any, ...]:
+        """What two readers must agree on for a cell to become the same number."""
+        return self.kinds, [(spelling.zone, spelling.offset) for spelling in self._spelt]
+
     def codes(self, x: Any, name: str) -> Any:
-        """The cells of `x` as numbers, in `Inputs`. A tensor is taken to hold them already."""
-        require_same_columns(column_names(x), self.names, name)
-        if is_sparse(x) and ColumnKind.TEXT not in (self.kinds or ()):
+        """The cells of `x` as numbers, in `Inputs`. A tensor may hold them already."""
+        if is_sparse(x) and not self._texts:
             return self._sparse_codes(x, name)
         if self.kinds is None:
+            require_same_columns(column_names(x), self.names, name)
             return as_tensor(x, name)
-        if hasattr(x, "toarray"):
-            x = x.toarray()
-        elif np.ma.isMaskedArray(x):
-            x = np.ma.filled(x.astype(object), np.nan)
-        has_only_numbers = not (_is_table(x) or ColumnKind.TEXT in self.kinds)
-        if isinstance(x, Tensor) or has_only_numbers:
+        if is_sparse(x):
+            x = as_sparse_rows(x, name).to_dense()
+        if isinstance(x, Tensor):
+            values = self.of_tensor(as_tensor(x, name))
+        elif not (self._texts or any(self._offsets)) and _holds_floats(x):
             values = as_tensor(x, name)
         else:
-            values = _table_cells(x, self.kinds, name)
+            values = self._of_table(self._checked(table_of(x, with_dtypes=False), name))
         self._refuse_infinity(values, name)
         return values
 
+    def of_tensor(self, values: Tensor) -> Tensor:
+        """With codes for the categories that are numbers. Integers are raw, and lose any offset."""
+        if values.shape[1:] != (len(self.kinds or ()),):
+            return values
+        if any(self._offsets) and not values.is_floating_point():
+            return self._of_table(table_of(values.cpu())).to(values.device)
+        if not self._texts:
+            return values
+        coded = values.to(torch.float64, copy=True)
+        for column, vocabulary in self._texts.items():
+            given = coded[:, column].detach()
+            if values.dtype == torch.float32 and (given >= LEAST_CODE).any():
+                raise ValueError("float32 has rounded the codes of the texts. Keep them in float64")
+            coded[:, column] = vocabulary.codes_of_numbers(given)
+        return coded
+
     def stored(self) -> Tensor:
         """The bytes of a JSON text, since a `state_dict` holds only tensors."""
-        text = json.dumps(self._asdict())
-        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        return torch.from_numpy(np.frombuffer(self._json, np.uint8).copy())
 
     @staticmethod
     def restored(stored: Tensor) -> "Columns":
-        found = json.loads(bytes(stored.round().long().tolist()))
+        found = json.loads(stored.round().to("cpu", torch.uint8).numpy().tobytes())
         return Columns(
             names=None if found["names"] is None else tuple(found["names"]),
             kinds=None if found["kinds"] is None else tuple(found["kinds"]),
             levels=tuple(map(tuple, found["levels"])),
+            spellings=tuple(Spelling(*fields) for fields in found.get("spellings", ())),
         )
+
+    def __getstate__(self) -> None:
+        """Its cached properties are not pickled."""
+
+    def __deepcopy__(self, memo: Any) -> "Columns":
+        return self
+
+    @cached_property
+    def _json(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+    @cached_property
+    def _spelt(self) -> tuple[Spelling, ...]:
+        return self.spellings or (FORMAT_4,) * len(self.kinds or ())
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return [spelling.offset for spelling in self._spelt]
+
+    @cached_property
+    def _texts(self) -> dict[int, Vocabulary]:
+        return {
+            column: Vocabulary(self.levels[column] if self.levels else ())
+            for column, kind in enumerate(self.kinds or ())
+            if kind == ColumnKind.TEXT
+        }
+
+    def _with_levels(self, table: Table) -> "Columns":
+        levels = (
+            self._texts[place].with_levels_of(column) if place in self._texts else ()
+            for place, column in enumerate(table.columns)
+        )
+        return self._replace(levels=tuple(levels))
+
+    def _checked(self, table: Table, name: str) -> Table:
+        table = table.in_order(self.names)
+        require_same_columns(table.names, self.names, name)
+        if len(table.columns) != len(self._spelt):
+            raise ValueError(
+                f"{name} has {len(table.columns)} columns, but should have {len(self._spelt)}"
+            )
+        return table
+
+    def _of_table(self, table: Table) -> Tensor:
+        by_column = np.empty((len(table.columns), len(table.columns[0].cells)))
+        for place, column in enumerate(table.columns):
+            by_column[place] = self._of_column(place, column)
+        return torch.from_numpy(np.ascontiguousarray(by_column.T))
+
+    def _of_column(self, place: int, column: Column) -> Array:
+        if place in self._texts:
+            return self._texts[place].codes(column)
+        if self.kinds and self.kinds[place] == ColumnKind.DATE:
+            return cells.seconds_of(column, self._spelt[place])
+        return cells.numbers_of(column, self._spelt[place])
 
     def _sparse_codes(self, x: Any, name: str) -> SparseRows:
         rows = as_sparse_rows(x, name)
@@ -115,9 +188,9 @@ class Columns(NamedTuple):
     def _refuse_infinity(self, values: Tensor, name: str) -> None:
         if values.ndim < 2:
             return
-        infinite = values.isinf().flatten(1).nonzero()
-        if len(infinite):
-            row, column = infinite[0].tolist()
+        is_infinite = values.isinf()
+        if is_infinite.any():
+            row, column = is_infinite.flatten(1).nonzero()[0].tolist()
             raise self._infinity_error(name, row, column)
 
     def _infinity_error(self, name: str, row: int, column: int) -> ValueError:
@@ -125,114 +198,22 @@ class Columns(NamedTuple):
         return ValueError(f"{name} has an infinity in column {label}, row {row} (counted from 0)")
 
 
-class CellError(ValueError, TypeError):
-    """scikit-learn expects a TypeError for such a cell."""
-
-
-def _is_table(x: Any) -> bool:
-    if isinstance(x, Tensor) or hasattr(x, "toarray"):
+def _holds_floats(x: Any) -> bool:
+    """Whether it is an array, a tensor or nested lists of numbers that floats hold exactly."""
+    if is_sparse(x):
+        return True
+    if isinstance(x, Tensor):
+        return x.dtype != torch.int64 or _are_exact(x.cpu().numpy())
+    if is_frame(x) or np.ma.is_masked(x):
         return False
-    return hasattr(x, "columns") or np.asarray(x).dtype.kind not in "biufc"
+    if isinstance(x, (list, tuple)):  # A row that is a plain list is read cell by cell.
+        are_plain = len(x) and isinstance(x[0], (list, tuple)) and np.array(x[0], object).ndim == 1
+        return not are_plain and _holds_floats(np.ma.array(x))
+    dtype = getattr(x, "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc":
+        return False
+    return dtype not in (np.int64, np.uint64) or _are_exact(x)
 
 
-def _series(x: Any) -> list[Any]:
-    import pandas as pd
-
-    frame = x if hasattr(x, "iloc") else pd.DataFrame(x, columns=getattr(x, "columns", None))
-    return [frame.iloc[:, index] for index in range(frame.shape[1])]
-
-
-def _kind(column: Any) -> str:
-    import pandas as pd
-
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return ColumnKind.TEXT
-    present = column.dropna()
-    if pd.api.types.infer_dtype(present) in ("datetime64", "datetime", "date", "period"):
-        return ColumnKind.DATE
-    try:
-        _numbers(present)
-    except (TypeError, ValueError):
-        return ColumnKind.TEXT
-    return ColumnKind.NUMBER
-
-
-def _numbers(column: Any) -> Any:
-    import pandas as pd
-
-    if pd.api.types.infer_dtype(column) in ("timedelta64", "timedelta"):
-        return pd.to_timedelta(column).dt.total_seconds().to_numpy(float)
-    if column.dtype.kind in "cM":
-        raise TypeError(f"it has {column.dtype}")
-    if column.dtype.kind not in "biuf":
-        column = column.astype(object).where(column.notna(), np.nan)
-    return column.to_numpy(float, na_value=np.nan)
-
-
-def _texts(column: Any) -> tuple[Any, Any]:
-    """Each cell's place among the distinct texts, or −1 if it is missing, and those texts."""
-    import pandas as pd
-
-    def text(cell: Any) -> str:
-        if isinstance(cell, (list, tuple, set, dict, np.ndarray, Tensor)):
-            raise CellError(
-                f"the column {column.name!r} holds a {type(cell).__name__}. Each cell of the "
-                "argument must be a string, a date or a number"
-            )
-        is_whole = isinstance(cell, numbers.Real) and float(cell).is_integer()
-        return str(int(cell) if is_whole else cell)  # So 1, 1.0 and "1" are one level.
-
-    cells = column.astype(object)
-    if pd.api.types.infer_dtype(cells) != "string":
-        cells = cells.map(text, na_action="ignore")
-    places, texts = pd.factorize(cells)
-    return places, texts.to_numpy(object)
-
-
-def _common_texts(column: Any) -> tuple[str, ...]:
-    places, texts = _texts(column)
-    counts = np.bincount(places[places >= 0], minlength=len(texts))
-    commonest = np.argsort(-counts, kind="stable")[:MOST_LEVELS]
-    return tuple(map(str, texts[commonest[counts[commonest] > 1]]))
-
-
-def _table_cells(x: Any, kinds: tuple[str, ...], name: str) -> Tensor:
-    columns = _series(x)
-    if len(columns) != len(kinds):
-        raise ValueError(f"{name} has {len(columns)} columns, but should have {len(kinds)}")
-    cells = [_cells(column, kind, name) for column, kind in zip(columns, kinds, strict=True)]
-    return torch.from_numpy(np.stack(cells, 1))
-
-
-def _cells(column: Any, kind: str, name: str) -> Any:
-    if kind == ColumnKind.TEXT:
-        return _hashes(column)
-    try:
-        return _numbers(column) if kind == ColumnKind.NUMBER else _seconds(column)
-    except (TypeError, ValueError) as error:
-        _texts(column)  # It raises a clearer error, if a cell holds a list or the like.
-        raise CellError(
-            f"the column {column.name!r} of {name} should hold {kind}s: {error}"
-        ) from error
-
-
-def _hashes(column: Any) -> Any:
-    size = CODE_BITS // 8
-    places, texts = _texts(column)
-    digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=size) for text in texts)
-    codes = [int.from_bytes(digest.digest()) for digest in digests]
-    return np.array([*codes, np.nan])[places]  # A missing cell has the place −1.
-
-
-def _seconds(column: Any) -> Any:
-    """Since 1970, in UTC."""
-    import pandas as pd
-
-    if column.isna().all():
-        return np.full(len(column), np.nan)
-    if column.dtype.kind in "biuf":
-        raise TypeError("it has numbers")
-    if isinstance(column.dtype, pd.PeriodDtype):
-        column = column.dt.to_timestamp()
-    times = pd.to_datetime(column, utc=True, format="ISO8601")
-    return _numbers(times - pd.Timestamp(0, tz="UTC"))
+def _are_exact(integers: Any) -> bool:
+    return max(int(np.max(integers, initial=0)), -int(np.min(integers, initial=0))) < EXACT_UP_TO

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.sparse import Inputs, SparseRows
-
-Names = tuple[str, ...] | None
+from torch_psdca.tables.frames import Names, is_frame, table_of
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -21,7 +20,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
         require_unmasked(values, name)
         try:
             values = torch.from_numpy(_numbers(values))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             cause = _bad_column(values) or str(error)
             raise ValueError(f"{name} must be a rectangular array of numbers: {cause}") from error
     if values.is_complex() or values.layout != torch.strided:
@@ -73,12 +72,6 @@ def require_finite(values: Inputs, name: str, dtype: torch.dtype, first_row: int
         raise ValueError(f"{name} has NaN or infinity, as {dtype}, in row {row} (counted from 0)")
 
 
-def column_names(values: Any) -> Names:
-    """Those of a data frame."""
-    columns = getattr(values, "columns", None)
-    return None if columns is None else tuple(map(str, columns))
-
-
 def require_same_columns(found: Names, trained: Names, name: str) -> None:
     if found and trained and found != trained:
         missing = [column for column in trained if column not in found]
@@ -111,12 +104,12 @@ def _numbers(values: Any) -> Any:
 
 
 def _bad_column(values: Any) -> str | None:
-    for column in getattr(values, "columns", ()):
+    for column in table_of(values).columns if is_frame(values) else ():
         try:
-            torch.from_numpy(_numbers(values[column]))
-        except (TypeError, ValueError):
+            torch.from_numpy(_numbers(column.cells))
+        except (TypeError, ValueError, OverflowError):
             return (
-                f"the column {column!r} holds text, dates or missing values. Encode or fill "
+                f"the column {column.label} holds text, dates or missing values. Encode or fill "
                 "it, or build the model with MeanFieldNet.for_data"
             )
     return None

@@ -8,7 +8,7 @@ from torch_psdca.network.model import is_trained
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
-from torch_psdca.tables.tensors import Names
+from torch_psdca.tables.frames import Names
 
 
 class Assumptions:

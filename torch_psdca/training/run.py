@@ -270,7 +270,10 @@ class Run:
         if self.state.active or not (self.starts_warm and is_trained(model)):
             return
         require_same_columns(self.source.model_columns.names, columns_of(model).names, "x")
-        standard = Standard.of(model)  # It may have been loaded since we were built.
+        # It may have been loaded since we were built.
+        self.source = self.source.read_as(columns_of(model))
+        self.writer = Writer(model, self.source.model_columns)
+        standard = Standard.of(model)
         self.restandardise(standard and standard.with_means_of(self.source.given, self.ranks))
         self.fingerprint = self._data_fingerprint
         self.basis = None

@@ -77,8 +77,9 @@ def start(
 ) -> tuple[Run, Settings]:
     """A warm start whose standardisation no longer suits the rows starts afresh."""
     ranks = family.ranks
-    ranks.require_same({"the columns' names or kinds": source.columns._replace(levels=())})
-    source = replace(source, columns=Columns.joined(ranks.row_holders(source.columns)))
+    columns = source.columns
+    ranks.require_same({"the columns' names or kinds": (columns.names, columns.meaning)})
+    source = replace(source, columns=Columns.joined(ranks.row_holders(columns)))
     if family.model.standardisation is not None:
         source = replace(source, given=with_origins(source.given, ranks))
     rows = source.rows()

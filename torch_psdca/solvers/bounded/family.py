@@ -37,7 +37,7 @@ from torch_psdca.solvers.bounded.transport.phases import Pooling, Travelling
 from torch_psdca.solvers.bounded.tuning import BoundedTuning
 from torch_psdca.solvers.family import Family, Options
 from torch_psdca.solvers.second_run import SecondRun
-from torch_psdca.tables.tensors import Names
+from torch_psdca.tables.frames import Names
 
 
 class BoundedFamily(Family[BoundedProblem, BoundedState]):
