@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -23,6 +23,7 @@ from torch_psdca.deployment.calibration import predictive
 from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive
 from torch_psdca.losses import LossChoice
+from torch_psdca.losses.criteria import at_quantile
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
 from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.solvers.certificate import Certificate
@@ -57,9 +58,9 @@ class PSDCA(torch.optim.Optimizer):
     Args:
         model: The network. Training runs on its device.
         data: A pair `(x, y)`, a map-style `Dataset` or a `DataLoader`.
-        loss: `"squared"`, `"huber"`, `"logistic"`, `"smoothed_hinge"`, `"cross_entropy"`, a
-            criterion such as `torch.nn.MSELoss()`, or a smooth convex function of
-            predictions and targets.
+        loss: `"squared"`, `"huber"`, `"poisson"`, `"quantile"`, `"logistic"`, `"smoothed_hinge"`,
+            `"cross_entropy"`, a criterion such as `torch.nn.MSELoss()`, or a smooth convex function
+            of predictions and targets.
         lambda1: λ1, the weight decay. By default the prior's deviation is 2/√in_features.
         lambda2: λ2, the weight of the entropy. By default 0.01·scale²/n, or in that ratio to λ1.
             With `scale="auto"` both are chosen from the data.
@@ -80,6 +81,9 @@ class PSDCA(torch.optim.Optimizer):
         shard: What the ranks share. With `"particles"` each holds all the data, and a model with
             its share of the particles. With `"rows"` each has its own rows, and the whole model.
         draws: Trains on so many draws of a data set that augments its rows at random.
+        groups: A label for each row. Rows of one group are not independent, and the settings, the
+            stop and the band are then for new groups.
+        quantile: The level of `loss="quantile"`, or a list with one for each output.
     """
 
     _options: ClassVar[Mapping[str, Any]] = {}  # Those of `Options` that are no arguments.
@@ -107,12 +111,15 @@ class PSDCA(torch.optim.Optimizer):
         backbone: nn.Module | None = None,
         shard: str = "particles",
         draws: int | None = None,
+        groups: Any = None,
+        quantile: float | Sequence[float] = 0.5,
     ) -> None:
         began = perf_counter()
         model = trainable(model, "PSDCA")
         lambda1 = None if lambda1 is None else positive("lambda1", lambda1)
         lambda2 = None if lambda2 is None else positive("lambda2", lambda2)
         lr = non_negative("lr", lr)
+        loss = at_quantile(loss, quantile)
         warm_start = bool(warm_start)
         optional = {"lambda1": lambda1, "lambda2": lambda2, "seed": seed}
         self._given = {name for name, value in optional.items() if value is not None}
@@ -129,7 +136,8 @@ class PSDCA(torch.optim.Optimizer):
         )
         family = family_of(model, options)
         ranks = family.ranks
-        ranks.require_same({"lambda1": lambda1, "lambda2": lambda2, "warm_start": warm_start})
+        shared = {"lambda1": lambda1, "lambda2": lambda2, "warm_start": warm_start}
+        ranks.require_same(shared | {"whether there are groups": groups is not None})
         own_seed = resolve_seed(seed)
         with plain_mode(model):
             seeds = draw_seeds(draws, seed, ranks.rank)
@@ -139,6 +147,7 @@ class PSDCA(torch.optim.Optimizer):
                     data,
                     loss,
                     sample_weight,
+                    groups=groups,
                     backbone=backbone,
                     draw_seeds=seeds,
                     summed=summed,

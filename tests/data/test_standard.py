@@ -53,9 +53,10 @@ def test_outputs_in_different_units_are_each_fitted():
     [
         lambda x: x.double() * torch.tensor([1e-6, 1, 1e5]) + torch.tensor([0, 1.7e9, -3e5]),
         lambda x: (1000 * x).long() + 1_700_000_000_000,
+        lambda x: ((100 * x).long() + 1_700_000_000).to(torch.uint32),
         lambda x: torch.cat([x, torch.full_like(x, 0.1 if x is X else 8)], 1),
     ],
-    ids=["offsets and units", "timestamps", "constant in training"],
+    ids=["offsets and units", "timestamps", "unsigned", "constant in training"],
 )
 def test_columns_in_any_units_give_the_clean_fit(form):
     clean, raw = fitted((X, Y))[0](X_TEST), fitted((form(X), Y))[0](form(X_TEST))
@@ -73,12 +74,18 @@ def test_an_outlier_among_the_inputs_does_no_harm():
     assert rms(model(X_TEST)[:, 0] - Y_TEST) < 0.15
 
 
-def test_an_outlier_among_the_targets_is_named_unless_the_loss_is_robust():
+def test_an_outlier_among_the_targets_counts_as_the_loss_says():
     spiked = Y.index_fill(0, torch.tensor(5), 1e4)
     assert rms(fitted((X, spiked), loss="huber")[0](X_TEST)[:, 0] - Y_TEST) < 0.3
-    with pytest.warns(UserWarning, match=r"row 5 .*huber"):
-        model, _ = fitted((X, spiked))
-    assert rms(model(X_TEST)[:, 0] - Y_TEST) < 0.7 * Y_TEST.std()
+    model, _ = fitted((X, spiked), 1, 100, "relu")
+    assert model(X).mean().item() == pytest.approx(spiked.mean().item(), rel=0.02)
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber"])
+def test_a_common_target_far_from_the_others_is_reached(loss):
+    y = (1 + 0.05 * Y).masked_fill(X[:, 0] > 0.4, 60)
+    model, _ = fitted((X, y), 1, 100, "relu", loss=loss)
+    assert model(X_TEST)[X_TEST[:, 0] > 0.8].mean().item() == pytest.approx(60, rel=0.1)
 
 
 def test_targets_that_float32_cannot_resolve_name_float64():

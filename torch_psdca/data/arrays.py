@@ -15,7 +15,9 @@ from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.network.neurons import kind_of
 from torch_psdca.network.standardisation import exact_dtype
+from torch_psdca.tables.frames import column_of, is_frame, table_of
 from torch_psdca.tables.tensors import as_tensor, require_finite
+from torch_psdca.tables.vocabulary import Vocabulary
 
 BLOCK = 8192  # So many rows are standardised at once. Fewer take less memory, in more operations.
 
@@ -123,6 +125,27 @@ def sample_weights(values: Any, rows: int) -> Tensor:
     if not weights.any():
         raise ValueError("sample_weight is zero in every row")
     return weights.flatten()
+
+
+def group_keys(values: Any, rows: int) -> Tensor:
+    """Check `groups`. The result is an int64 for each row, which only its label decides."""
+    if isinstance(values, str) or not hasattr(values, "__len__"):
+        raise ValueError(f"groups needs a label for each row, such as a column, got {values!r}")
+    if len(values) != rows:
+        raise ValueError(f"groups has {len(values)} labels, but the data has {rows} rows")
+    if isinstance(values, Tensor):
+        values = values.cpu()
+    if is_frame(values) or getattr(values, "ndim", 1) == 2:
+        column, *others = table_of(values).columns
+        if others:
+            raise ValueError(f"groups needs one label a row, but has {1 + len(others)} columns")
+    else:
+        column = column_of(values, "groups")
+    codes = torch.from_numpy(Vocabulary(levels=()).codes(column))
+    missing = codes.isnan().nonzero()
+    if len(missing):
+        raise ValueError(f"groups has no label in row {int(missing[0])} (counted from 0)")
+    return codes.long()
 
 
 def row_indices(indices: Any, rows: int) -> Tensor:

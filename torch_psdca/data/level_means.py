@@ -1,9 +1,10 @@
-"""The mean target of each level, for columns with more levels than get inputs of their own.
+"""What each level adds to the target, for columns with more levels than get inputs of their own.
 
-A mean is shrunk as a random effect is. A training row gets its level's mean over the other folds,
-or the model would learn to read the row's own target from it.
+These means are crossed random effects: each is shrunk, and allows for those of the other columns. A
+training row gets them from the other folds, or the model would learn to read its target from them.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,20 @@ from torch.nn import functional
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import origins
 from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.sample import sampled
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.tables.kinds import ColumnKind
 from torch_psdca.tables.levels import LevelMeans, level_keys
-from torch_psdca.tables.vocabulary import MOST_LEVELS
 
 FOLDS = 10  # More leave fewer rows out of a training row's mean, and tell more of those.
+SWEEPS = 3  # Over the columns, for each fit. More tell apart columns whose levels go together.
+ROUNDS = 6  # Of MacKay's update, for how far to shrink.
+FIRST_PRIOR_WEIGHT = 3.0  # The rows that a level's prior is worth, before that update.
+PRIOR_WEIGHTS = (1e-3, 1e3)  # The least and the most after it.
+# The other columns are cut into up to so many bins, on so many rows. What those add to the target
+# would be noise in the means. With over so many columns, taking it out costs more than it gains.
+BINS = 32
+BINNED_ROWS = 2000
+MOST_BINNED = 64
 
 
 class CrossFit(NamedTuple):
@@ -29,87 +38,124 @@ class CrossFit(NamedTuple):
 
     def extended(self, rows: TrainingSet) -> Blocks:
         """The cells of these training rows, with their means at the end."""
-        return rows.inputs.map_with(self._extended, origins.folds(rows, self.by_fold.shape[1]))
+        folds = origins.folds(rows.origins, self.by_fold.shape[1])
+        return rows.inputs.map_with(self._extended, folds)
 
     def _extended(self, cells: Tensor, folds: Tensor) -> Tensor:
         means = self.by_fold[self.means.places(cells), folds[:, None]]
         return torch.cat([cells, means.flatten(1).to(cells.dtype)], 1)
 
 
-def crowded_columns(rows: TrainingSet, kinds: tuple[str, ...], ranks: Ranks) -> Tensor:
-    """Those with too many repeated levels for each to get an input."""
-    text = [column for column, kind in enumerate(kinds) if kind == ColumnKind.TEXT]
-    columns = torch.tensor(text, dtype=torch.int64, device="cpu")
-    if not text:
-        return columns
-    counts = [len(_repeated(codes, ranks)) for codes in _codes(rows, columns)]
-    return columns[torch.tensor(counts, device="cpu") > MOST_LEVELS]
+class _Factor(NamedTuple):
+    """A column's sorted `levels` on all ranks, and the `places` of this rank's rows among them."""
+
+    levels: Tensor
+    places: Tensor
+
+    @staticmethod
+    def of(codes: Tensor, ranks: Ranks) -> "_Factor":
+        """A missing cell counts as a level, with the code −1."""
+        own, places = codes.nan_to_num(-1).long().unique(return_inverse=True)
+        levels = torch.cat(ranks.row_holders(own)).unique()
+        return _Factor(levels, torch.searchsorted(levels, own)[places])
+
+    def by_row(self, effects: Tensor) -> Tensor:
+        return effects.gather(1, self.places.long().expand(len(effects), -1))
+
+    def sums(self, values: Tensor, ranks: Ranks) -> Tensor:
+        """From `[J, n]` to `[J, levels]`."""
+        zeros = values.new_zeros(len(values), len(self.levels))
+        return ranks.sum_over_rows(
+            zeros.scatter_add_(1, self.places.long().expand_as(values), values)
+        )
+
+
+class _Backfit:
+    """Gauss–Seidel on the effects, `[J, levels]` for each factor, from effects of 0."""
+
+    def __init__(
+        self, factors: list[_Factor], deviations: Tensor, weights: Tensor, ranks: Ranks
+    ) -> None:
+        self._factors = factors
+        self._weights = weights
+        self._ranks = ranks
+        self._residuals = deviations.clone()
+        self._totals = [factor.sums(weights, ranks) for factor in factors]
+        self.effects = [deviations.new_zeros(len(deviations), len(one.levels)) for one in factors]
+
+    def sweep(self, prior_weights: Tensor) -> None:
+        parts = zip(self._factors, self.effects, self._totals, prior_weights, strict=True)
+        for factor, effects, totals, prior_weight in parts:
+            pulls = factor.sums(self._weights * self._residuals, self._ranks)
+            change = (pulls - prior_weight * effects) / (totals + prior_weight)
+            effects += change
+            self._residuals -= factor.by_row(change)
+
+    def likelier(self, prior_weights: Tensor) -> Tensor:
+        """For each factor the noise's variance over its effects', in effective dimensions."""
+        pairs = zip(self._totals, prior_weights, strict=True)
+        dimensions = torch.stack([(totals / (totals + weight)).sum() for totals, weight in pairs])
+        variances = torch.stack([effects.square().sum() for effects in self.effects]) / dimensions
+        misfit = self._ranks.sum_over_rows((self._weights * self._residuals.square()).sum())
+        noise = misfit / (self._totals[0].sum() - dimensions.sum()).clamp(min=1)
+        return (noise / variances).nan_to_num(1).clamp(*PRIOR_WEIGHTS)
 
 
 def cross_fit(rows: TrainingSet, columns: Tensor, ranks: Ranks, dtype: torch.dtype) -> CrossFit:
     """Of these columns, on the rows of all ranks."""
-    weights = rows.shares
-    targets = rows.loss.targets.reshape(len(rows), -1)
+    factors = [_Factor.of(codes, ranks) for codes in codes_of(rows, columns)]
+    weights = rows.shares.T
     total_weight = ranks.sum_over_rows(weights.sum())
-    deviations = targets - ranks.sum_over_rows((weights * targets).sum(0)) / total_weight
-    variance = ranks.sum_over_rows((weights * deviations.square()).sum()) / total_weight
-    # A row's terms are its weight, and its weighted deviations.
-    terms = weights * functional.pad(deviations, (1, 0), value=1.0)
-    folds = origins.folds(rows, FOLDS)
+    targets = rows.loss.base.observed(rows.loss.targets).T.contiguous()
+    mean = ranks.sum_over_rows((weights * targets).sum(1, keepdim=True)) / total_weight
+    deviations = targets - mean
+    if rows.originals is not None:  # A row's copies tell no more than it does.
+        weights = weights * (origins.count(rows.originals, ranks) / total_weight)
 
-    keys = []
-    means = []
-    by_fold = []
-    for slot, codes in zip(
-        torch.arange(len(columns), device="cpu"), _codes(rows, columns), strict=True
-    ):
-        levels = _repeated(codes, ranks)
-        sums = ranks.sum_over_rows(_sums_by_level_and_fold(levels, codes, folds, terms))
-        totals = sums.sum(1, keepdim=True)
-        prior_weight = _prior_weight(totals[:, 0], variance)
-        keys.append(level_keys(slot, levels))
-        means.append(_shrunk(totals[:, 0], prior_weight))
-        by_fold.append(_shrunk(totals - sums, prior_weight))
-    # No level's key is negative. With this one, rows that repeat no level still have a table.
-    keys.insert(0, columns.new_full((1,), -1))
-    table = functional.pad(torch.cat(means), (0, 0, 1, 1))
-    fold_table = functional.pad(torch.cat(by_fold), (0, 0, 0, 0, 1, 1))
-    return CrossFit(LevelMeans(columns, torch.cat(keys), table.to(dtype)), fold_table.to(dtype))
+    others = _binned_others(rows, columns, ranks)
+    prior_weights = weights.new_full((len(others) + len(factors),), FIRST_PRIOR_WEIGHT)
+    search = _Backfit(others + factors, deviations, weights, ranks)
+    for _ in range(ROUNDS):
+        search.sweep(prior_weights)
+        prior_weights = search.likelier(prior_weights)
+    for factor, effects in zip(others, search.effects, strict=False):
+        deviations = deviations - factor.by_row(effects)
+    prior_weights = prior_weights[len(others) :]
+
+    keys = [level_keys(slot, factor.levels) for slot, factor in enumerate(factors)]
+    is_level = torch.cat([factor.levels for factor in factors]) >= 0
+
+    def table(row_weights: Tensor) -> Tensor:
+        """With a first row for a key that no cell has, so that it is never empty, and a last."""
+        fit = _Backfit(factors, deviations, row_weights, ranks)
+        for _ in range(SWEEPS if len(factors) > 1 else 1):
+            fit.sweep(prior_weights)
+        return functional.pad(torch.cat(fit.effects, 1).T[is_level], (0, 0, 1, 1)).to(dtype)
+
+    folds = origins.folds(rows.origins, FOLDS)
+    by_fold = torch.stack([table(weights * (folds != fold)) for fold in range(FOLDS)], 1)
+    all_keys = functional.pad(torch.cat(keys)[is_level], (1, 0), value=-1)
+    return CrossFit(LevelMeans(columns, all_keys, table(weights)), by_fold)
 
 
-def _codes(rows: TrainingSet, columns: Tensor) -> Tensor:
+def _binned_others(rows: TrainingSet, columns: Tensor, ranks: Ranks) -> list[_Factor]:
+    """The table's other columns, each as a factor."""
+    width = next(iter(rows.inputs)).shape[1]
+    others = [column for column in range(width) if column not in columns]
+    if not 0 < len(others) <= MOST_BINNED:
+        return []
+
+    def numbers(cells: Tensor) -> Tensor:
+        """`[columns, n]`, with gaps in a bin of their own."""
+        return cells[:, others].T.double().nan_to_num(-math.inf).contiguous()
+
+    own_sample = numbers(rows.inputs.where(sampled(rows, BINNED_ROWS, ranks)).whole())
+    ordered = torch.cat(ranks.row_holders(own_sample), 1).sort().values
+    edges = ordered[:, torch.arange(BINS, device="cpu") * ordered.shape[1] // BINS].contiguous()
+    bins = torch.cat([torch.searchsorted(edges, numbers(cells)).byte() for cells in rows.inputs], 1)
+    return [_Factor(torch.arange(BINS + 1, device="cpu"), places) for places in bins]
+
+
+def codes_of(rows: TrainingSet, columns: Tensor) -> Tensor:
     """`[columns, n]`."""
     return torch.cat([cells[:, columns] for cells in rows.inputs]).T.contiguous()
-
-
-def _repeated(codes: Tensor, ranks: Ranks) -> Tensor:
-    """The sorted codes that occur twice or more, on all ranks together."""
-    own = codes[~codes.isnan()].long().unique(return_counts=True)
-    levels, counts = map(torch.cat, zip(*ranks.row_holders(own), strict=True))
-    distinct, places = levels.unique(return_inverse=True)
-    repeated: Tensor = distinct[torch.zeros_like(distinct).index_add(0, places, counts) > 1]
-    return repeated
-
-
-def _sums_by_level_and_fold(levels: Tensor, codes: Tensor, folds: Tensor, terms: Tensor) -> Tensor:
-    codes = codes.nan_to_num(-1).long()
-    places = torch.searchsorted(levels, codes)
-    is_known = functional.pad(levels, (0, 1), value=-2)[places] == codes
-    cells = (places * FOLDS + folds)[is_known]
-    sums = terms.new_zeros(len(levels) * FOLDS, terms.shape[1]).index_add(0, cells, terms[is_known])
-    return sums.view(len(levels), FOLDS, terms.shape[1])
-
-
-def _prior_weight(totals: Tensor, variance: Tensor) -> Tensor:
-    """The variance within the levels over that between them, by the method of moments."""
-    weights, sums = totals.tensor_split([1], 1)
-    explained = (sums.square() / weights).sum()
-    levels = len(totals)
-    between = (explained - levels * variance) / (weights.sum() - levels).clamp(min=1)
-    least = 1e-3 * variance
-    return ((variance - between).maximum(least) / between.maximum(least)).nan_to_num(1)
-
-
-def _shrunk(sums: Tensor, prior_weight: Tensor) -> Tensor:
-    weights, deviations = sums.tensor_split([1], -1)
-    return deviations / (weights + prior_weight)

@@ -11,9 +11,9 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import Proportional, divided_up
 from torch_psdca.core.sparse import Inputs, joined
 from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.copies import Distinct
 from torch_psdca.data.memory import Budget
-from torch_psdca.data.origins import without_copies
-from torch_psdca.data.training_set import TrainingSet, row_hashes
+from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
 
 SAMPLED = Proportional(1, least=500, most=8000)  # Rows, by those that a memory limit has room for.
@@ -26,14 +26,32 @@ class _Part(NamedTuple):
     targets: Tensor
     factors: Tensor | None
     shares: Tensor
-    origins: Tensor | None
+    originals: Tensor | None
+    groups: Tensor | None
 
 
 def sample_of_all_ranks(rows: TrainingSet, budget: Budget, ranks: Ranks) -> TrainingSet:
-    """Each rank gives in proportion to its `rows`. The sample depends on no seed."""
+    return of_all_ranks(part_of(rows, sampled(rows, most_rows(budget), ranks)), ranks)
+
+
+def sampled(rows: TrainingSet, most: int, ranks: Ranks) -> Tensor:
+    """A mask of this rank's share of up to so many rows. It depends on no seed."""
     total = sum(ranks.row_holders(len(rows)))
-    count = divided_up(_most_rows(budget) * len(rows), total)
-    parts = ranks.row_holders(_own_part(rows, count))
+    count = divided_up(most * len(rows), total)
+    return torch.randperm(len(rows), generator=fixed_stream(), device="cpu") < count
+
+
+def of_all_ranks(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
+    """In memory."""
+    own = _Part(
+        inputs=rows.inputs.whole(),
+        targets=rows.loss.targets,
+        factors=rows.loss.factors,
+        shares=rows.shares,
+        originals=rows.originals,
+        groups=rows.groups,
+    )
+    parts = ranks.row_holders(own)
     loss = RowLoss(
         rows.loss.base,
         targets=torch.cat([part.targets for part in parts]),
@@ -43,19 +61,20 @@ def sample_of_all_ranks(rows: TrainingSet, budget: Budget, ranks: Ranks) -> Trai
         inputs=Blocks.held([joined([part.inputs for part in parts])]),
         loss=loss,
         weights=torch.cat([part.shares for part in parts]),
-        origins=_of_all([part.origins for part in parts]),
+        originals=_of_all([part.originals for part in parts]),
+        groups=_of_all([part.groups for part in parts]),
     )
 
 
 def with_copies_merged(rows: TrainingSet) -> TrainingSet:
-    """With the copies of a row as its weight. They would pass for a lack of noise."""
-    inputs = rows.inputs.whole()
-    target_hashes = row_hashes(rows.loss.targets, torch.float64)
-    distinct = without_copies(row_hashes(inputs, torch.float64), target_hashes)
-    if distinct is None:
+    """With a row's copies or draws as its weight. They would pass for a lack of noise."""
+    if rows.originals is None:
         return rows
+    distinct = Distinct.among(rows.originals)
     firsts = distinct.firsts
     count = len(firsts)
+    if count == len(rows):
+        return rows
 
     def summed_over_copies(values: Tensor) -> Tensor:
         """In the order of the first copies, and with the same mean."""
@@ -64,11 +83,19 @@ def with_copies_merged(rows: TrainingSet) -> TrainingSet:
 
     factors = torch.ones_like(rows.shares) if rows.loss.factors is None else rows.loss.factors
     return TrainingSet(
-        inputs=Blocks.held([inputs[firsts]]),
+        inputs=Blocks.held([rows.inputs.whole()[firsts]]),
         loss=replace(rows.loss[firsts], factors=summed_over_copies(factors)),
         weights=summed_over_copies(rows.shares),
-        origins=None if rows.origins is None else rows.origins[firsts],
+        originals=rows.originals[firsts],
+        groups=None if rows.groups is None else rows.groups[firsts],
     )
+
+
+def twice(rows: TrainingSet) -> TrainingSet:
+    """With a repeat of each that counts as a row of its own."""
+    both = torch.arange(len(rows), device="cpu").repeat(2)
+    inputs = Blocks.held([rows.inputs.whole()[both]])
+    return TrainingSet(inputs=inputs, loss=rows.loss[both], weights=rows.shares[both])
 
 
 def evenly_spaced(rows: int, most: int) -> Tensor:
@@ -84,28 +111,17 @@ def part_of(sample: TrainingSet, taken: Tensor) -> TrainingSet:
         inputs=sample.inputs.where(taken),
         loss=sample.loss[taken],
         weights=shares / shares.mean(),
-        origins=None if sample.origins is None else sample.origins[taken],
+        originals=None if sample.originals is None else sample.originals[taken],
+        groups=None if sample.groups is None else sample.groups[taken],
     )
 
 
-def _most_rows(budget: Budget) -> int:
+def most_rows(budget: Budget) -> int:
     if budget.limit is None:
         return int(SAMPLED.most)
     # A row's features under the trial's particles take as much as 128 more inputs.
     bytes_a_row = budget.working_bytes_an_input * (budget.model.particles.shape[1] + 128)
     return SAMPLED.count(budget.limit / bytes_a_row)
-
-
-def _own_part(rows: TrainingSet, count: int) -> _Part:
-    taken = torch.randperm(len(rows), generator=fixed_stream(), device="cpu") < count
-    part = part_of(rows, taken)
-    return _Part(
-        inputs=part.inputs.whole(),
-        targets=part.loss.targets,
-        factors=part.loss.factors,
-        shares=part.shares,
-        origins=part.origins,
-    )
 
 
 def _of_all(parts: list[Tensor | None]) -> Tensor | None:

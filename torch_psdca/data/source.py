@@ -49,6 +49,7 @@ class Source:
         loss: LossChoice,
         sample_weight: Any = None,
         *,
+        groups: Any = None,
         backbone: nn.Module | None = None,
         draw_seeds: tuple[int, ...] = (),
         summed: Callable[[Tensor], Tensor] | None = None,
@@ -67,7 +68,7 @@ class Source:
             takes_keywords=backbone is not None,
             is_sharded=summed is not None,
         )
-        return _read(reader, data, model, loss, sample_weight, backbone, summed)
+        return _read(reader, data, model, loss, sample_weight, backbone, summed, groups)
 
     def other(self, data: loaders.Data, sample_weight: Any = None) -> "Source":
         """Held-out rows of the same kind."""
@@ -130,17 +131,18 @@ def _read(
     sample_weight: Any,
     backbone: nn.Module | None,
     summed: Callable[[Tensor], Tensor] | None = None,
+    groups: Any = None,
 ) -> Source:
     rows = reader.read(data)
     if isinstance(data, (tuple, list)):
         indexed = data[0] if hasattr(data[0], "iloc") else data[1]
-        warn_if_misaligned(x=indexed, sample_weight=sample_weight)
+        warn_if_misaligned(x=indexed, sample_weight=sample_weight, groups=groups)
     labels = checked_labels(rows.y, len(rows.x), model.particles.dtype)
     inputs = checked_inputs(rows.x, model if backbone is None else None, rows.is_streamed)
     draws = max(1, len(reader.draw_seeds))
     return Source(
         model=model,
-        given=training_set(inputs, labels, model, loss, sample_weight, draws, summed),
+        given=training_set(inputs, labels, model, loss, sample_weight, draws, summed, groups),
         loss=loss,
         backbone=backbone,
         batches=rows.batches,

@@ -5,6 +5,7 @@ times the range of the rest. That is judged among the distinct values, so a code
 one outlier, however many rows hold it.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from torch.nn import functional
 
 from torch_psdca.core.sizes import at_once
 
-# An outlier lies beyond a gap of so many ranges. Drawing in a target biases the mean, so its
-# fence is wider.
+# An outlier lies beyond a gap of so many ranges. A model must still reach a target that is common,
+# so that fence is wider, and only a small share of the rows may lie beyond it.
 INPUT_FENCE = 4.0
 TARGET_FENCE = 20.0
+MOST_TARGETS_BEYOND = 0.05
 TAIL = 0.1  # The share of the distinct values at each end that may be outliers.
 # A column that leaves its usual value in a smaller share of rows is scaled as for this.
 RARE = 0.02
@@ -37,8 +39,15 @@ def of_inputs(values: Tensor, weights: Tensor) -> Spread:
     return _in_parts(values, weights, INPUT_FENCE)
 
 
-def of_targets(values: Tensor, weights: Tensor) -> Spread:
-    return _in_parts(values, weights, TARGET_FENCE)
+def of_targets(values: Tensor, weights: Tensor, is_robust: bool) -> Spread:
+    """A loss that is not robust must fit the outliers too."""
+    plain = _in_parts(values, weights, fence=math.inf)
+    if not is_robust:
+        return plain
+    robust = _in_parts(values, weights, TARGET_FENCE)
+    is_beyond = (values - robust.centre).abs() > 2 * robust.farthest
+    are_few = (weights * is_beyond).sum(0) <= MOST_TARGETS_BEYOND * weights.sum()
+    return Spread(*(torch.where(are_few, *pair) for pair in zip(robust, plain, strict=True)))
 
 
 def _in_parts(values: Tensor, weights: Tensor, fence: float) -> Spread:

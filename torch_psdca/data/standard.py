@@ -17,10 +17,12 @@ from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.level_means import CrossFit, cross_fit
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
+from torch_psdca.losses.quantile import Quantile
 from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.standardisation import Standardisation, two_parts
 
 REACH = 2.0  # The prior's deviation of w·x, before the evidence has had its say.
+FIRST_SMOOTHING = 0.5  # So wide a quantile loss still feels how far each target lies.
 
 
 class Standard(NamedTuple):
@@ -28,12 +30,14 @@ class Standard(NamedTuple):
 
     A user's loss gets raw predictions and targets `as_written`. Runs of format 3 gave it
     standardised ones. `means_by_fold` is that of a `CrossFit`, if the encoding has level means.
+    `smoothing` is the width of a quantile loss.
     """
 
     maps: Standardisation
     scale: float
     as_written: bool = True
     means_by_fold: Tensor | None = None
+    smoothing: float = FIRST_SMOOTHING
 
     @staticmethod
     def of(model: MeanFieldNet) -> "Standard | None":
@@ -47,7 +51,8 @@ class Standard(NamedTuple):
         buffers = {name: value.clone() for name, value in self.maps.state_dict().items()}
         if self.means_by_fold is not None:
             buffers["means_by_fold"] = self.means_by_fold.clone()
-        return {"scale": self.scale, "as_written": self.as_written} | buffers
+        numbers = {"scale": self.scale, "as_written": self.as_written, "smoothing": self.smoothing}
+        return numbers | buffers
 
     @staticmethod
     def restored(stored: dict[str, Any]) -> "Standard":
@@ -56,7 +61,8 @@ class Standard(NamedTuple):
         maps = Standardisation.of(buffers)
         scale = float(stored["scale"])
         if "as_written" in stored:
-            return Standard(maps, scale, stored["as_written"], means_by_fold)
+            smoothing = stored.get("smoothing", FIRST_SMOOTHING)
+            return Standard(maps, scale, stored["as_written"], means_by_fold, smoothing)
         # Format 3 drew outliers in to 30 spreads, and those among the targets to R.
         varying = max(1, int(maps.input_factor.count_nonzero()))
         maps.input_bound.copy_(30 * REACH / math.sqrt(varying) / maps.input_factor)
@@ -101,7 +107,7 @@ class Standard(NamedTuple):
         return self._replace(maps=maps, means_by_fold=found.by_fold)
 
     def apply(self, rows: TrainingSet, training: bool = True) -> TrainingSet:
-        """Outliers among the targets of `training` rows are drawn in."""
+        """A run of format 3 or 4 draws in the outliers among the targets of `training` rows."""
         return replace(
             rows, inputs=self.inputs(rows, training), loss=self.loss(rows.loss, training)
         )
@@ -129,6 +135,8 @@ class Standard(NamedTuple):
                 bound = maps.target_bound.double()
                 targets = targets.clamp(-bound, bound)
             loss = replace(loss, targets=targets)
+            if isinstance(loss.base, Quantile):
+                loss = replace(loss, base=replace(loss.base, width=self.smoothing))
         elif not loss.base.on_labels:
             base = loss.base.in_units(maps.output_centre.double(), spread.where(spread > 0, 1))
             loss = replace(loss, base=base)
@@ -151,19 +159,6 @@ class Standard(NamedTuple):
             warnings.warn(
                 f"the targets vary too little around {float(offset.max()):.4g} for outputs in "
                 f"{spread.dtype}. Give MeanFieldNet dtype=torch.float64, or subtract the offset",
-                stacklevel=2,
-            )
-        # A robust loss pulls no harder on an outlier than on the bound, and then loses nothing.
-        zeros = torch.zeros_like(loss.targets)
-        drawn_in = self.loss(loss, training=True).derivative(zeros)
-        as_given = self.loss(loss, training=False).derivative(zeros)
-        changed = (~torch.isclose(drawn_in, as_given)).nonzero()
-        if len(changed):
-            row, output = changed[0].tolist()
-            warnings.warn(
-                f"the target of row {row} (counted from 0) is an outlier far beyond the rest, so "
-                f"it counts as {float(self.maps.target_bound[output]):.3g} spreads from the "
-                'centre. The "huber" loss suits outliers',
                 stacklevel=2,
             )
 

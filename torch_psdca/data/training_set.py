@@ -14,11 +14,12 @@ from torch import Tensor
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import at_once
 from torch_psdca.core.sparse import Inputs, SparseRows
-from torch_psdca.data.arrays import sample_weights
+from torch_psdca.data.arrays import group_keys, sample_weights
 from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.data.memory import workplace
 from torch_psdca.losses import LossChoice, RowLoss
 from torch_psdca.losses.criteria import terms
+from torch_psdca.losses.quantile import Quantile
 from torch_psdca.network.model import MeanFieldNet, standard_outputs
 
 
@@ -32,14 +33,18 @@ class TrainingSet:
         weights: Those of all the user's rows, `[rows, 1]`, with a mean of 1 over the kept ones.
             None if they are equal.
         labels: y as it was given, `[n, columns]`, for a loss on labels.
-        origins: Rows that share one are not independent. With None, all are.
+        weight_unit: What a weight of 1 is in the user's units.
+        originals: A number for each row, which its copies or draws share. None if none was sought.
+        groups: The same for the user's groups, or None.
     """
 
     inputs: Blocks
     loss: RowLoss
     weights: Tensor | None = None
     labels: Tensor | None = None
-    origins: Tensor | None = None
+    weight_unit: float = 1.0
+    originals: Tensor | None = None
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -62,6 +67,13 @@ class TrainingSet:
     def shares(self) -> Tensor:
         """The kept rows' weights, `[n, 1]`, with a mean of 1."""
         return self.weighted(self.loss.targets.new_ones(self.given_rows, 1))
+
+    @property
+    def origins(self) -> Tensor:
+        """Rows that share one are not independent."""
+        if self.groups is not None:
+            return self.groups
+        return torch.arange(len(self), device="cpu") if self.originals is None else self.originals
 
     @property
     def given_rows(self) -> int:
@@ -150,6 +162,7 @@ def training_set(
     sample_weight: Any = None,
     draws: int = 1,
     summed: Callable[[Tensor], Tensor] | None = None,
+    groups: Any = None,
 ) -> TrainingSet:
     """From checked rows. `summed` adds up a tensor over the ranks that share them."""
     summed = summed or torch.clone
@@ -173,10 +186,18 @@ def training_set(
     if not (factors.isfinite().all() and summed(factors.sum())):
         raise ValueError("the loss ignores every row, or gives them all a weight of 0")
     has_factors = summed((factors != 1).sum()) > 0
+    loss = found.loss
+    if isinstance(loss, Quantile):  # Until a fit shows less, all their spread may be noise.
+        targets = labels[kept, 0]
+        mean = summed(kept_weights @ targets) / total_weight
+        deviation = summed(kept_weights @ (targets - mean).abs()) / total_weight
+        loss = loss.for_noise(float(deviation), float(count))
     return TrainingSet(
         inputs=inputs if kept.all() else inputs.where(kept),
-        loss=RowLoss(found.loss, found.targets, factors if has_factors else None),
+        loss=RowLoss(loss, found.targets, factors if has_factors else None),
         weights=None if sample_weight is None else (weights / (total_weight / count))[:, None],
         labels=labels[kept] if found.loss.on_labels else None,
-        origins=kept.nonzero()[:, 0] % rows_a_draw if draws > 1 else None,
+        weight_unit=float(total_weight / count),
+        originals=kept.nonzero()[:, 0] % rows_a_draw if draws > 1 else None,
+        groups=None if groups is None else group_keys(groups, rows_a_draw).repeat(draws)[kept],
     )

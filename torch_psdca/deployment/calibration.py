@@ -10,15 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sparse import Inputs, SparseRows, beside
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders
+from torch_psdca.data.origins import with_origins
 from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.deployment.horizon import Horizon
 from torch_psdca.deployment.predictive import LabelPredictive, Predictive
+from torch_psdca.evidence.backtest import Backtest
 from torch_psdca.losses import RowLoss
-from torch_psdca.network.model import MeanFieldNet, standard_outputs
+from torch_psdca.network.model import MeanFieldNet, columns_of, standard_outputs
 from torch_psdca.solvers.base import COVERED
 from torch_psdca.training.run import Hyperparameters, Run
 
@@ -41,6 +45,7 @@ class _Scored(NamedTuple):
     outputs: Tensor
     targets: Tensor
     loss: RowLoss
+    groups: Tensor | None
 
     @staticmethod
     def of(raw: TrainingSet, run: Run, model: MeanFieldNet, were_trained_on: bool) -> "_Scored":
@@ -55,26 +60,31 @@ class _Scored(NamedTuple):
         if standard is not None and raw.loss.real:
             targets = standard.targets(targets)
         outputs = standard_outputs(model, inputs).cpu().double()
-        return _Scored(inputs=inputs, outputs=outputs, targets=targets, loss=rows.loss)
+        return _Scored(
+            inputs=inputs, outputs=outputs, targets=targets, loss=rows.loss, groups=raw.groups
+        )
 
 
 def predictive(
     run: Run, hyperparameters: Hyperparameters, validation: loaders.Data | None
 ) -> Predictive:
     given = run.source.given.loss
-    if not (given.real or given.base.on_labels):
+    if given.base.levels or not (given.real or given.base.on_labels):
         raise ValueError(
             "predictive is for labels, or for real targets with a loss that is least at the "
-            "target. For counts, the model's outputs give the distribution already"
+            "target. For counts and quantiles, the model's outputs give the distribution already"
         )
     model = copy.deepcopy(run.whole_model())
     particles = _fair_sample(model, run.family.integrated_parameters, hyperparameters)
     backbone = None if run.source.backbone is None else _copied(run.source.backbone)
     sample = run.sample(run.source.rows())
+    if run.standard is None:  # Only automatic settings have sought the copies.
+        sample = with_origins(sample, Ranks(total=0))
     held_out_error = run.solver.held_out_error(run.state)
     if held_out_error is not None:
         sample = part_of(sample, evenly_spaced(len(sample), SHAPING_ROWS))
-    rows = _Scored.of(with_copies_merged(sample), run, model, were_trained_on=True)
+    merged = with_copies_merged(sample)
+    rows = _Scored.of(merged, run, model, were_trained_on=True)
     # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
     rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
     curvatures = rows.loss.curvature(rows.outputs)
@@ -94,18 +104,63 @@ def predictive(
     if not given.real:
         return result
 
-    if validation is not None:
-        held_out_rows = run.source.other(validation).rows()
-        held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)
-        widening = (1 + result.variance(held_out.inputs).cpu()).sqrt()
-        _calibrate(result, held_out, widening, trust=1)
-    elif held_out_error is not None:
+    if held_out_error is not None:
         _calibrate_on_scaled_residuals(result, rows, held_out_error)
     else:
         copies = len(sample) / len(rows.inputs)  # A prediction follows all of a row's copies.
         response = min(copies * run.solver.response(run.state), MOST_RESPONSE)
         _calibrate_on_training_rows(result, rows, curvatures / units, response)
+    has_seen_new_groups = held_out_error is not None
+    if merged.groups is not None and not has_seen_new_groups:
+        _widen_for_groups(result, rows, merged)
+    if columns_of(model).dates:
+        _widen_for_later_dates(result, rows, merged, _last_dates(run))
+    if validation is not None:
+        held_out_rows = run.source.other(validation).rows()
+        held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)
+        raw = held_out_rows.inputs.whole().to(particles.device)
+        _calibrate(result, held_out, result.widening(raw, held_out.inputs).cpu(), trust=1)
     return result
+
+
+def _widen_for_groups(result: Predictive, rows: _Scored, raw: TrainingSet) -> None:
+    """So far the band is for new rows of the groups that the model knows."""
+    excess = Backtest(rows.inputs, rows.targets, raw.shares).excess_of_groups(raw.origins)
+    factor = (1 + (excess / _mean_variance(result, rows)).nan_to_num(0, 0)).sqrt()
+    result.noise.mul_(factor.to(result.noise))
+
+
+def _widen_for_later_dates(
+    result: Predictive, rows: _Scored, raw: TrainingSet, last_dates: dict[int, float]
+) -> None:
+    maps = result.model.standardisation
+    if maps is None or maps.encoding is None:
+        return
+    encoding = maps.encoding
+    backtest = Backtest(rows.inputs, rows.targets, raw.shares)
+    noise = _mean_variance(result, rows)
+    cells = raw.inputs.whole()
+    result.horizon = Horizon(len(last_dates), result.model.out_features, result.noise)
+    for slot, (column, last) in enumerate(last_dates.items()):
+        cuts = list(backtest.later(cells[:, column], encoding.time_of(column)))
+        result.horizon.fit(slot, column, last, cuts, noise)
+
+
+def _last_dates(run: Run) -> dict[int, float]:
+    """Of each such column, on all rows of all ranks."""
+    dates = run.source.model_columns.dates
+    own = [cells[:, dates].nan_to_num(-math.inf).amax(0) for cells in run.source.rows().inputs]
+    latest = torch.cat(run.ranks.row_holders(torch.stack(own))).amax(0)
+    return dict(zip(dates, latest.tolist(), strict=True))
+
+
+def _mean_variance(result: Predictive, rows: _Scored) -> Tensor:
+    """That of the noise on these rows, standardised, `[K]`."""
+    factors = result.shape(beside(rows.inputs, rows.outputs.to(result.noise)))
+    maps = result.model.standardisation
+    noise = result.noise if maps is None else result.noise / maps.output_spread
+    variance: Tensor = (noise * factors).square().mean(0)
+    return variance.cpu().double()
 
 
 def _fair_sample(model: MeanFieldNet, integrated: int, hyperparameters: Hyperparameters) -> Tensor:
@@ -170,7 +225,8 @@ def _calibrate(result: Predictive, rows: _Scored, widening: Tensor, trust: float
         )
     sizes = (rows.outputs - rows.targets).abs() / widening
     described = beside(rows.inputs.to("cpu").to(torch.float64), rows.outputs)
-    scores = sizes / result.shape.fit(described, _groups(result.model, described), sizes, trust)
+    columns = _columns(result.model, described)
+    scores = sizes / result.shape.fit(described, columns, sizes, trust, rows.groups)
     # The root mean square would be the likeliest σ, but heavy tails make its intervals too wide.
     # A new row falls under the k-th of n scores with a chance of k/(n + 1).
     half_width = scores.quantile((COVERED * (count + 1) - 1) / (count - 1), dim=0)
@@ -180,8 +236,8 @@ def _calibrate(result: Predictive, rows: _Scored, widening: Tensor, trust: float
     result.noise.copy_(noise.clamp(min=torch.finfo(result.noise.dtype).tiny))
 
 
-def _groups(model: MeanFieldNet, rows: Inputs) -> Tensor:
-    """For each standardised input its column, and then a group for each output."""
+def _columns(model: MeanFieldNet, rows: Inputs) -> Tensor:
+    """For each standardised input its column, and then one more for each output."""
     maps = model.standardisation
     if isinstance(rows, SparseRows):  # A rare column must not count as much as a common one.
         columns = torch.zeros(model.in_features, dtype=torch.int64, device="cpu")

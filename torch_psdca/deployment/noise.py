@@ -33,24 +33,27 @@ class NoiseShape(nn.Module):
         logs = self._activations(rows) @ self.last[:-1] + self.last[-1]
         return logs.clamp(self.limits[0], self.limits[1]).exp()
 
-    def fit(self, rows: Inputs, groups: Tensor, sizes: Tensor, trust: float) -> Tensor:
+    def fit(
+        self, rows: Inputs, columns: Tensor, sizes: Tensor, trust: float, groups: Tensor | None
+    ) -> Tensor:
         """To the residuals' `sizes`. Returns each row's factor, had it been left out.
 
         Residuals that the model has mostly fitted get less `trust` than 1, which evens the factors.
         """
-        self._draw_hidden(rows, groups)
+        self._draw_hidden(rows, columns)
         activations = self._activations(rows).cpu().double()
         centre = activations.mean(0)
         left, values, right = torch.linalg.svd(activations - centre, full_matrices=False)
         # A residual that happens to be 0 would have a logarithm of −∞.
         sizes = sizes + sizes.mean(0) / 100 + torch.finfo(self.hidden.dtype).tiny
         next_targets = sizes.log()
+        independent = len(rows) if groups is None else _independent_rows(next_targets, groups)
         for _ in range(1 + self.rounds):
             targets = next_targets
             mean = targets.mean(0)
             components = left.T @ (targets - mean)
             totals = (targets - mean).square().sum(0)
-            kept = _kept_shares(values, components, totals, len(rows))
+            kept = _kept_shares(values, components, totals, len(rows), independent)
             fitted = mean + left @ (kept * components)
             next_targets = fitted + (sizes / fitted.exp()).clamp(max=self.farthest) - 1
 
@@ -62,11 +65,11 @@ class NoiseShape(nn.Module):
         least, most = self.limits.cpu().double()
         return torch.clamp(trust * left_out, least, most).exp()
 
-    def _draw_hidden(self, rows: Inputs, groups: Tensor) -> None:
-        """All groups of columns count alike. The noise may follow one that the mean ignores."""
+    def _draw_hidden(self, rows: Inputs, columns: Tensor) -> None:
+        """All the table's `columns` count alike. The noise may follow one that the mean ignores."""
         centre, variance = moments(rows)
-        by_group = groups.bincount(variance)
-        factors = (by_group * by_group.count_nonzero()).rsqrt().nan_to_num(0, 0)[groups]
+        by_column = columns.bincount(variance)
+        factors = (by_column * by_column.count_nonzero()).rsqrt().nan_to_num(0, 0)[columns]
         draws = torch.randn(self.hidden.shape, generator=fixed_stream(), device="cpu").double()
         weights = factors[:, None] * draws[:-1]
         biases = draws[-1] / 2 - centre @ weights
@@ -76,12 +79,23 @@ class NoiseShape(nn.Module):
         return (rows.to(self.hidden) @ self.hidden[:-1] + self.hidden[-1]).relu()
 
 
-def _kept_shares(values: Tensor, components: Tensor, totals: Tensor, rows: int) -> Tensor:
+def _independent_rows(values: Tensor, groups: Tensor) -> float:
+    """So many would tell as much about their mean. With all, the fit would learn each group's."""
+    deviations = values - values.mean(0)
+    distinct, places = groups.unique(return_inverse=True)
+    sums = deviations.new_zeros(len(distinct), values.shape[1]).index_add(0, places, deviations)
+    design_effect = (sums.square().sum() / deviations.square().sum()).nan_to_num(1).clamp(min=1)
+    return len(values) / float(design_effect)
+
+
+def _kept_shares(
+    values: Tensor, components: Tensor, totals: Tensor, rows: int, independent: float
+) -> Tensor:
     """Of each singular direction and output, at the ridge of the highest marginal likelihood."""
     two_a_decade = torch.logspace(6, -2, 17, dtype=values.dtype, device="cpu")
     kept = values**2 / (values**2 + rows * two_a_decade[:, None])
     misfits = (totals - kept @ components.square()).clamp(min=1e-300)
-    doubled_surprises = (rows - 1) * misfits.log() - (-kept).log1p().sum(1, keepdim=True)
+    doubled_surprises = (independent - 1) * misfits.log() - (-kept).log1p().sum(1, keepdim=True)
     # The largest ridge gives even noise. That stands unless the rows speak against it by a nat.
     doubled_surprises[0] -= 2
     return kept[doubled_surprises.argmin(0)].T

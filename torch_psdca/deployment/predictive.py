@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import at_once
-from torch_psdca.core.sparse import Inputs, beside
+from torch_psdca.core.sparse import Inputs, beside, dense
 from torch_psdca.data.backbone import called
+from torch_psdca.deployment.horizon import Horizon
 from torch_psdca.deployment.noise import NoiseShape
 from torch_psdca.network.model import EVALUATED_AT_ONCE, MeanFieldNet, as_rows, dense_width
 from torch_psdca.network.neurons import evaluate, kind_of
@@ -30,8 +31,10 @@ class Predictive(nn.Module):
         particles: A fair sample of the model's, whose features are φ.
         whitening: `[K, m, m]`. It takes φ to a vector whose square norm is the variance over σ².
         noise: The typical σ, `[K]`, in the targets' units. `shape` gives each row's factor on it.
+        horizon: Widens the band past the last training dates. None if there are no dates.
     """
 
+    horizon: Horizon | None
     particles: Tensor
     whitening: Tensor
     noise: Tensor
@@ -45,6 +48,7 @@ class Predictive(nn.Module):
         self.register_buffer("whitening", particles.new_zeros(model.out_features, count, count))
         self.register_buffer("noise", particles.new_ones(model.out_features))
         self.shape = self._even_noise()
+        self.register_module("horizon", None)
         self.requires_grad_(False).eval()
 
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
@@ -62,7 +66,14 @@ class Predictive(nn.Module):
         standard_mean = mean if maps is None else maps.targets(mean)
         with torch.autocast(rows.device.type, enabled=False):
             noise = self.noise * self.shape(beside(rows, standard_mean))
-        return mean, noise * (1 + self.variance(rows)).sqrt()
+        return mean, noise * self.widening(raw, rows)
+
+    def widening(self, raw: Inputs, rows: Inputs) -> Tensor:
+        """The deviation over the noise's, for the same rows `raw` and standardised."""
+        variance = 1 + self.variance(rows)
+        if self.horizon is not None:
+            variance = variance + self.horizon(dense(raw))
+        return variance.sqrt()
 
     def _raw_rows(self, inputs: Any) -> Inputs:
         """As the model takes them."""
@@ -101,10 +112,14 @@ class Predictive(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "shape" not in self._modules:  # Format 3 had even noise.
             self.shape = self._even_noise()
+        if "horizon" not in self._modules:  # Nor did format 4 widen past its dates.
+            self.register_module("horizon", None)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if prefix + "shape.last" not in state:  # Format 3 had even noise.
             state.update(self._even_noise().state_dict(prefix=prefix + "shape."))
+        if prefix + "horizon.last" not in state:
+            self.horizon = None
         super()._load_from_state_dict(state, prefix, *others)
 
     def _even_noise(self) -> NoiseShape:

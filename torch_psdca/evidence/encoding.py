@@ -8,15 +8,15 @@ from torch import Tensor
 
 from torch_psdca.core.sizes import Proportional
 from torch_psdca.data import spread
+from torch_psdca.data.census import Census
 from torch_psdca.network.standardisation import two_parts
 from torch_psdca.tables.encoding import Encoding
 from torch_psdca.tables.kinds import ColumnKind
-from torch_psdca.tables.levels import LevelMeans
-from torch_psdca.tables.vocabulary import MOST_LEVELS
 
 WIDE = 64  # A row of so many numbers may be pixels or an embedding, and gets no ramps.
 RAMPS = Proportional(1, least=4, most=48)  # For a number, by √rows. More see finer thresholds.
 PERIODS = (86_400, 7 * 86_400, 31_556_952)  # A day, a week and a year, in seconds.
+FEWEST_CYCLES = 1.0
 
 
 class _Ramps(NamedTuple):
@@ -27,14 +27,12 @@ class _Ramps(NamedTuple):
     stop: Tensor
 
 
-def encoding_for(
-    cells: Tensor, shares: Tensor, kinds: tuple[str, ...], means: LevelMeans | None
-) -> Encoding:
-    """`cells` is in float64 and extended by the `means`. `shares` are the rows' weights."""
+def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: Census) -> Encoding:
+    """`cells` is in float64 and extended by any means. `shares` are the rows' weights."""
     # A number is a column itself, with a period of 0, or a date's place in a period.
     numbers = [(column, 0) for column, kind in enumerate(kinds) if kind != ColumnKind.TEXT]
     dates = [column for column, kind in enumerate(kinds) if kind == ColumnKind.DATE]
-    numbers += [(column, period) for column in dates for period in PERIODS]
+    numbers += [(column, period) for column in dates for period in _periods(cells[:, column])]
     may_have_ramps = len(numbers)  # A level's mean is too rough for a threshold.
     numbers += [(column, 0) for column in range(len(kinds), cells.shape[1])]
     columns = _indices([column for column, _ in numbers])
@@ -47,20 +45,28 @@ def encoding_for(
         centre = found.centre
         factor = found.spread.reciprocal().where(found.spread > 0, 0)
     ramps = _ramps(((values - centre) * factor)[:, :may_have_ramps])
-    level_columns, level_codes = _levels(cells, kinds)
     return Encoding(
-        means=means,
+        means=levels.means and levels.means.means,
         number_column=columns,
-        period=periods if dates else periods[:0],
+        period=periods if periods.any() else periods[:0],
         centre=two_parts(centre),
         factor=factor,
         ramp_number=ramps.number,
         ramp_start=ramps.start,
         ramp_slope=1 / (ramps.stop - ramps.start),
         flag_column=cells.isnan().any(0).nonzero()[:, 0],
-        level_column=level_columns,
-        level_code=level_codes,
+        level_column=levels.columns,
+        level_code=levels.codes,
     )
+
+
+def _periods(seconds: Tensor) -> list[int]:
+    """Those that have come round often enough."""
+    present = seconds[~seconds.isnan()]
+    if not len(present):
+        return []
+    first, last = present.quantile(present.new_tensor([0.05, 0.95])).tolist()
+    return [period for period in PERIODS if last - first > FEWEST_CYCLES * period]
 
 
 def _ramps(standardised: Tensor) -> _Ramps:
@@ -89,22 +95,6 @@ def _edges(values: Tensor, ramps: int) -> Tensor:
     wanted = rows_up_to[-1] * torch.arange(ramps + 1, device="cpu") // ramps
     edges: Tensor = distinct[torch.searchsorted(rows_up_to, wanted)].unique()
     return edges
-
-
-def _levels(cells: Tensor, kinds: tuple[str, ...]) -> tuple[Tensor, Tensor]:
-    """The column and the code of each text column's commonest levels."""
-    columns: list[int] = []
-    codes: list[int] = []
-    for column, kind in enumerate(kinds):
-        if kind != ColumnKind.TEXT:
-            continue
-        values = cells[:, column]
-        found, counts = values[~values.isnan()].unique(return_counts=True)
-        commonest = counts.argsort(descending=True, stable=True)[:MOST_LEVELS]
-        repeated = commonest[counts[commonest] > 1]  # One row teaches nothing.
-        codes += found[repeated].long().tolist()
-        columns += [column] * len(repeated)
-    return _indices(columns), _indices(codes)
 
 
 def _indices(values: list[int]) -> Tensor:

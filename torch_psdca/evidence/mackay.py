@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.evidence.groups import GroupNoise
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.evidence.relevance import LEAST_RIDGE
 from torch_psdca.losses import RowLoss
@@ -53,6 +54,7 @@ def mackay(
     outputs: int,
     most_dimensions: float,
     deadline: Deadline,
+    group_ratio: float,
 ) -> EvidenceFit:
     """For a `neuron` with output weights. The ridge grows until the fit has `most_dimensions`."""
     hidden = Hidden.held(neuron, rows.inputs, rows.basis, outputs)
@@ -71,7 +73,11 @@ def mackay(
     for _ in range(ROUNDS):
         weighted = loss.times(weights) if (weights != 1).any() else loss
         problem = SolvedProblem.at_ridge(hidden, weighted, ridge, amplitude)
-        fit = _regress(Ridge(problem, particles), ridge, predictions, label_noise=loss.mean_factor)
+        system = Ridge(problem, particles)
+        fit = _regress(system, ridge, predictions, loss.mean_factor)
+        if rows.sample.groups is not None and group_ratio:
+            effect = _design_effect(system, ridge, fit.predictions, rows.sample.groups, group_ratio)
+            fit = fit._replace(noise=effect * fit.noise)
         predictions = fit.predictions
 
         ridges = fit.noise * fit.dimensions / fit.weight_squares / weights[: len(fit.noise)]
@@ -102,8 +108,26 @@ def mackay(
         amplitude=amplitude,
         output_weights=weights.cpu(),
         largest_prediction=float(predictions.abs().max()),
+        residual=float((predictions - loss.targets).abs().mean()) if loss.real else 0.0,
         crowding=float(fit.dimensions.max()) / TRIAL_PARTICLES,
         most_ridge=SHRINKAGE * len(loss) * unit / offset if has_offset else math.inf,
+    )
+
+
+def _design_effect(
+    system: Ridge, ridge: float, predictions: Tensor, groups: Tensor, group_ratio: float
+) -> float:
+    """So many times more noise reaches the fitted directions than if the rows were independent."""
+    curvature = system.problem.loss.curvature(predictions).mean(1, keepdim=True)
+    features = torch.cat([block.features for block in system.blocks()], 1).T.double()
+    features = curvature.sqrt() * (
+        features - (curvature.T @ features / curvature.sum()).nan_to_num()
+    )
+    eigenvalues, vectors = torch.linalg.eigh(features.T @ features / TRIAL_PARTICLES)
+    directions = features @ (vectors * (eigenvalues.clamp(min=0) + ridge).rsqrt())
+    root_weights = (curvature / curvature.mean()).nan_to_num(1).sqrt()
+    return GroupNoise(groups.to(features.device), root_weights, group_ratio).design_effect(
+        directions
     )
 
 
@@ -124,7 +148,7 @@ def _regress(system: Ridge, ridge: float, guess: Tensor, label_noise: float) -> 
 
     weight_squares = TRIAL_PARTICLES * solution.z[:-1].square().sum(0)
     sums = torch.stack([dimensions, weight_squares, solution.duals.square().sum(0), totals])
-    if not loss.base.on_residuals:  # Only outputs with real targets can be weighed apart.
+    if loss.base.levels or not loss.base.on_residuals:  # Only real targets can be weighed apart.
         sums = sums.mean(1, keepdim=True)
     dimensions, weight_squares, slope_squares, totals = sums
     if loss.base.on_labels:  # They have no noise but their own.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_psdca.core.sparse import SparseRows
 from torch_psdca.data import spread
-from torch_psdca.data.level_means import CrossFit
+from torch_psdca.data.census import Census
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import encoding_for
@@ -23,18 +23,18 @@ def measured(
     outputs: int,
     dtype: torch.dtype,
     kinds: tuple[str, ...] | None,
-    levels: CrossFit | None,
+    levels: Census,
 ) -> Standard:
     """With a prior deviation of 1 and an R of 1. Columns of these `kinds` are encoded."""
-    inputs = (rows.inputs if levels is None else levels.extended(rows)).whole()
+    means = levels.means
+    inputs = (rows.inputs if means is None else means.extended(rows)).whole()
     encoding = None
     if kinds is not None:
-        means = None if levels is None else levels.means
-        encoding = encoding_for(inputs.double(), rows.shares, kinds, means).to(dtype)
+        encoding = encoding_for(inputs.double(), rows.shares, kinds, levels).to(dtype)
         inputs = encoding.inputs(inputs.double())
     maps = Standardisation(inputs.shape[1], outputs, torch.empty(0, dtype=dtype, device="cpu"))
     maps.encoding = encoding
-    means_by_fold = None if levels is None else levels.by_fold
+    means_by_fold = None if means is None else means.by_fold
     standard = Standard(maps, scale=1.0, means_by_fold=means_by_fold).changed(deviation=1)
     if isinstance(inputs, SparseRows):
         standard = _for_sparse_rows(standard, inputs, rows.shares)
@@ -66,6 +66,10 @@ def best_constant(
         if (step * sign.abs()).max() < tolerance:
             break
     return constant
+
+
+def spread_of_targets(rows: TrainingSet) -> spread.Spread:
+    return spread.of_targets(rows.loss.targets, rows.shares, not rows.loss.base.quadratic)
 
 
 def _for_numbers(standard: Standard, inputs: Tensor, shares: Tensor) -> Standard:
@@ -140,12 +144,8 @@ def _factor(units: Tensor, varying: Tensor) -> Tensor:
 
 
 def _for_real_targets(standard: Standard, rows: TrainingSet, outputs: int) -> Standard:
-    found = spread.of_targets(rows.loss.targets, rows.shares)
-    standard = standard.changed(
-        output_centre=found.centre,
-        output_spread=found.spread,
-        target_bound=(ROOM * found.farthest / found.spread).where(found.has_outliers, math.inf),
-    )
+    found = spread_of_targets(rows)
+    standard = standard.changed(output_centre=found.centre, output_spread=found.spread)
     if rows.loss.base.users:  # It may weigh the targets unevenly.
         shift = found.spread * best_constant(standard.loss(rows.loss), outputs)
         standard = standard.changed(output_centre=found.centre + shift)

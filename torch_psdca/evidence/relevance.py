@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sparse import Inputs, dense
+from torch_psdca.evidence.groups import GROUP_RATIOS, GroupNoise
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.neurons import Kind
@@ -28,6 +29,17 @@ class _Surprise(NamedTuple):
 
     nats: float
     unexplained: float
+
+
+class _Drawn(NamedTuple):
+    """Centred `features` of unit variance, `[rows, particles]`, and their rows' `responses`.
+
+    Their noise is independent. `log_volume` is the log determinant of its covariance before that.
+    """
+
+    features: Tensor
+    responses: Tensor
+    log_volume: float
 
 
 class Effort(NamedTuple):
@@ -66,6 +78,10 @@ class Evidence:
 
     `deviations` takes steps of Adam on logarithms: one for each group, one that they have in
     common, and one for the ridge.
+
+    Attributes:
+        group_ratio: Where the rows come in the user's `groups`, the variance of the noise that a
+            group shares, over that of a row's own.
     """
 
     # The logarithms' own prior is a Student's t. A wider one drops useless and weak columns, and
@@ -75,9 +91,17 @@ class Evidence:
     most_common = 1.4  # Beyond this common logarithm, the neurons are all steps.
 
     def __init__(
-        self, neuron: Kind, loss: RowLoss, outputs: int, device: torch.device, effort: Effort
+        self,
+        neuron: Kind,
+        loss: RowLoss,
+        outputs: int,
+        device: torch.device,
+        effort: Effort,
+        groups: Tensor | None = None,
     ) -> None:
         self._effort = effort
+        self._row_groups = None if groups is None else groups.to(device)
+        self.group_ratio = 0.0
         self._neuron = neuron
         self._on_labels = loss.base.on_labels
         slopes = loss.derivative(best_constant(loss, outputs).expand(len(loss), -1))
@@ -86,6 +110,15 @@ class Evidence:
         responses = (slopes.to(device) / self._root_weights).nan_to_num(0, 0, 0)
         varying = responses[:, responses.any(0)]
         self._responses = varying / varying.square().mean(0).sqrt()
+
+    def fit_groups(self, inputs: Inputs) -> None:
+        """Set `group_ratio` to the likeliest for these inputs."""
+        if self._row_groups is None:
+            return
+        surprises = {}
+        for self.group_ratio in GROUP_RATIOS:
+            surprises[self.group_ratio] = self._surprise(inputs, factors=None).nats
+        self.group_ratio = min(surprises, key=surprises.__getitem__)
 
     def gain(self, old: Inputs, new: Inputs, factors: Tensor | None = None) -> float:
         """Of the log evidence, from the `old` inputs to the `new`, times any `factors`."""
@@ -118,7 +151,7 @@ class Evidence:
             if deadline.has_passed:
                 break
             with torch.enable_grad():
-                features, responses = self._draw(inputs, generator, factors(even_share=0))
+                features, responses, _ = self._draw(inputs, generator, factors(even_share=0))
                 ridge = (2 * logs[ridge_index].double() - 1).exp() + LEAST_RIDGE * len(features)
                 by_features, by_ridge = surprise_slopes(
                     features.detach(), responses, ridge.detach()
@@ -138,7 +171,7 @@ class Evidence:
         return (self.prior_freedom + 1) * scaled.log1p().sum()
 
     def _surprise(self, inputs: Inputs, factors: Tensor | None) -> _Surprise:
-        features, responses = self._draw(inputs, fixed_stream(), factors)
+        features, responses, of_groups = self._draw(inputs, fixed_stream(), factors)
         rows = len(features)
         features = features.double()
         eigenvalues, directions = torch.linalg.eigh(features.T @ features)
@@ -151,15 +184,12 @@ class Evidence:
         log_volumes = (eigenvalues / ridges).log1p().sum(1, keepdim=True)
         # The noise of labels is known, and that of real targets is at its likeliest.
         of_misfits = misfits if self._on_labels else rows * misfits.log()
-        surprises = (of_misfits + log_volumes).sum(1) / 2
+        surprises = (of_misfits + log_volumes + of_groups).sum(1) / 2
         best = int(surprises.argmin())
         unexplained = float(misfits[best].mean().nan_to_num()) / rows
         return _Surprise(nats=float(surprises[best]), unexplained=unexplained)
 
-    def _draw(
-        self, inputs: Inputs, generator: torch.Generator, factors: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Centred features of unit variance, `[rows, particles]`, and their rows' responses."""
+    def _draw(self, inputs: Inputs, generator: torch.Generator, factors: Tensor | None) -> _Drawn:
         order = torch.randperm(len(inputs), generator=generator, device="cpu")
         rows = order[:TRIAL_ROWS].to(inputs.device)
         hidden_width = self._neuron.num_parameters(inputs.shape[1], 1) - 1
@@ -174,10 +204,24 @@ class Evidence:
             inputs = dense(inputs) * factors.to(draws)
         features = self._neuron.hidden(draws, inputs).T
         roots = self._root_weights[rows].to(draws)
-        centre = (roots.square().T @ features) / roots.square().sum()
-        features = roots * (features - centre)
+        features = roots * features
+        responses = self._responses[rows]
+        log_volume = 0.0
+        if self._row_groups is not None:
+            noise = GroupNoise(self._row_groups[rows], roots, self.group_ratio)
+            features = noise.whitened(features)
+            responses = noise.whitened(responses)
+            roots = noise.whitened(roots)
+            responses = _centred(responses, roots.to(responses))
+            log_volume = noise.log_volume
+        features = _centred(features, roots)
         to_unit_variance = (len(rows) / (features.square().sum() + 1e-30)).sqrt()
-        return features * to_unit_variance, self._responses[rows]
+        return _Drawn(features * to_unit_variance, responses, log_volume)
+
+
+def _centred(values: Tensor, constant: Tensor) -> Tensor:
+    """Without what the intercept's feature, `[rows, 1]`, fits."""
+    return values - constant * ((constant.T @ values) / constant.square().sum())
 
 
 def surprise_slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:

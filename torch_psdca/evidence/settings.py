@@ -11,17 +11,29 @@ from torch import Tensor
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.rotation import leading_directions, rotated
 from torch_psdca.core.sparse import SparseRows, with_ones
-from torch_psdca.data.level_means import CrossFit
+from torch_psdca.data.census import Census
 from torch_psdca.data.memory import workplace
-from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
+from torch_psdca.data.rarities import with_rarities
+from torch_psdca.data.sample import evenly_spaced, part_of, twice, with_copies_merged
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import WIDE
 from torch_psdca.evidence.mackay import mackay
-from torch_psdca.evidence.measuring import measured
+from torch_psdca.evidence.measuring import measured, spread_of_targets
 from torch_psdca.evidence.relevance import Effort, Evidence
+from torch_psdca.evidence.trends import with_ceilings
+from torch_psdca.losses import RowLoss
+from torch_psdca.losses.quantile import Quantile
+from torch_psdca.losses.regression import Huber
 from torch_psdca.network.model import MeanFieldNet, columns_of, fixed_scale
-from torch_psdca.solvers.automatic import FEWEST_ROWS, ROOM, TRIAL_ROWS, TrialRows, gate_room
+from torch_psdca.solvers.automatic import (
+    FEWEST_ROWS,
+    ROOM,
+    TRIAL_ROWS,
+    EvidenceFit,
+    TrialRows,
+    gate_room,
+)
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start
 
@@ -32,9 +44,8 @@ BINARY_SCALE = 10.0
 CLASSES_SCALE = 5.0
 # So many nats of evidence decide for a spread for each column, or against a warm start.
 DECISIVE = 5.0
-# On many rows, the ridge is chosen on so many, and the columns are measured on about so many cells.
-ROUGH_TRIAL_ROWS = 3000
-WIDE_SAMPLE = 2**21
+LEAST_NOISE = 0.02  # In spreads, for the width of a quantile loss. Less converges more slowly.
+ROUGH_TRIAL_ROWS = 3000  # On many rows, the ridge is chosen on so many.
 
 
 class Settings(NamedTuple):
@@ -59,14 +70,16 @@ class Selection:
 
     Attributes:
         from_backbone: Whether the inputs are a backbone's outputs, which will change.
-        levels: The means of a table's crowded columns, from all its rows.
+        originals: How many of the `total` are no copies or draws of others.
+        levels: Those of a table, from all its rows.
     """
 
     family: Family
     sample: TrainingSet
     total: int
+    originals: int
+    levels: Census
     from_backbone: bool = False
-    levels: CrossFit | None = None
 
     def settings(
         self, lambda1: float | None, lambda2: float | None, kept: Standard | None = None
@@ -77,8 +90,8 @@ class Selection:
             deviation = REACH / math.sqrt(model.in_features)
             return Settings(None, *self._completed(lambda1, lambda2, model.scale, deviation))
         if lambda1 is None and lambda2 is None:
-            return self._merged()._thinned()._by_evidence(kept)
-        standard = self._kept_or(self._plain, kept)
+            return self._merged()._by_evidence(kept)
+        standard = self._smoothed(self._kept_or(self._plain, kept), noise=1.0)
         deviation = float(standard.maps.deviation)
         return Settings(standard, *self._completed(lambda1, lambda2, standard.scale, deviation))
 
@@ -101,17 +114,17 @@ class Selection:
         kinds = columns_of(model).kinds
         dtype = model.particles.dtype
         standard = measured(self.sample, model.out_features, dtype, kinds, self.levels)
-        scale = self._plain_scale(standard) * gate_room(model.out_features)
+        scale = self._plain_scale() * gate_room(model.out_features)
         if self.from_backbone:
             standard = standard.sharing(self.sample.inputs.whole())
         return standard._replace(scale=fixed_scale(model) or scale)
 
-    def _plain_scale(self, standard: Standard) -> float:
+    def _plain_scale(self) -> float:
         loss = self.sample.loss
         if not loss.real:
             return CLASSES_SCALE if loss.base.coupled else BINARY_SCALE
-        sizes = standard.targets(loss.targets).abs()
-        farthest = float(sizes.where(sizes < standard.maps.target_bound, 0).max())
+        found = spread_of_targets(self.sample)
+        farthest = float((found.farthest / found.spread).nan_to_num().max())
         return max(REAL_SCALE, ROOM * farthest)
 
     def _by_evidence(self, kept: Standard | None) -> Settings:
@@ -120,23 +133,22 @@ class Selection:
         has_fixed_scale = fixed_scale(self._model) is not None
         fresh = self._plain if has_fixed_scale else self._with_deviations(roughly=kept is not None)
         standard = self._kept_or(fresh, kept)
+        is_fresh = standard is fresh
         rows = self._trial_rows(standard)
-        loss = standard.changed(output_weight=1).loss(rows.sample.loss).to(workplace(self._model))
-        outputs = self._model.out_features
-        fit = mackay(
-            family.trial_neuron(),
-            rows,
-            loss,
-            outputs,
-            family.most_dimensions(),
-            self._deadline_for_a_part(),
-        )
+        loss = standard.changed(output_weight=1).loss(rows.sample.loss)
+        if loss.base.levels:  # A first fit to the middle of the targets shows their noise.
+            middle = RowLoss(Huber(), loss.base.observed(loss.targets), loss.factors)
+            standard = self._smoothed(standard, self._mackay(standard, rows, middle, 1).residual)
+            loss = standard.loss(rows.sample.loss)
+        fit = self._mackay(standard, rows, loss, self._model.out_features)
         work = 0.0
-        if standard is fresh and not has_fixed_scale:
+        if is_fresh and not has_fixed_scale:
             weighted = standard.changed(output_weight=fit.output_weights)
             standard, work = family.choose_scale(weighted, fit, rows)
+        if is_fresh:
+            standard = with_ceilings(standard, self.sample, columns_of(self._model).dates)
         ridge = family.ridge(fit) * float(standard.maps.easing)
-        lambda2 = ridge * standard.scale**2 / self.total
+        lambda2 = ridge * standard.scale**2 / self.originals
         return Settings(
             standard=standard,
             lambda1=lambda2 / (2 * float(standard.maps.deviation) ** 2),
@@ -221,17 +233,37 @@ class Selection:
         """Under a budget, most of what is left must go to training."""
         return self.family.options.deadline.for_share(0.25)
 
-    def _merged(self) -> "Selection":
-        rows = with_copies_merged(self.sample)
-        total = round(self.total * len(rows) / len(self.sample))
-        return replace(self, sample=rows, total=total)
+    def _mackay(
+        self, standard: Standard, rows: TrialRows, loss: RowLoss, outputs: int
+    ) -> EvidenceFit:
+        group_ratio = 0.0
+        if self.sample.groups is not None:
+            self._evidence.fit_groups(self._inputs(standard))
+            group_ratio = self._evidence.group_ratio
+        return mackay(
+            self.family.trial_neuron(),
+            rows,
+            loss.to(workplace(self._model)),
+            outputs,
+            self.family.most_dimensions(),
+            self._deadline_for_a_part(),
+            group_ratio,
+        )
 
-    def _thinned(self) -> "Selection":
-        """On many wide rows, measuring every column of the sample would outlast the training."""
-        most = max(WIDE_SAMPLE // self._model.in_features, ROUGH_TRIAL_ROWS)
-        if len(self.sample) <= most or self.sample.inputs.is_sparse or not self._has_many_rows:
-            return self
-        return replace(self, sample=part_of(self.sample, evenly_spaced(len(self.sample), most)))
+    def _smoothed(self, standard: Standard, noise: float) -> Standard:
+        """With the width of a quantile loss that suits this standardised noise."""
+        base = self.sample.loss.base
+        if not isinstance(base, Quantile):
+            return standard
+        width = base.for_noise(max(noise, LEAST_NOISE), self.originals).width
+        return standard._replace(smoothing=width)
+
+    def _merged(self) -> "Selection":
+        """Where each row has a level of its own, only its repeats tell that level from noise."""
+        rows = with_copies_merged(self.sample)
+        if self.levels.has_a_row_a_level:
+            return replace(self, sample=twice(rows), originals=2 * len(rows))
+        return replace(self, sample=rows)
 
     def _trial_rows(self, standard: Standard) -> TrialRows:
         inputs = self._inputs(standard)
@@ -242,7 +274,7 @@ class Selection:
             basis = leading_directions(inputs).to(inputs)
         sample = self.sample
         if self._has_many_rows:  # Training corrects a rough ridge.
-            taken = evenly_spaced(len(sample), ROUGH_TRIAL_ROWS)
+            taken = with_rarities(sample, evenly_spaced(len(sample), ROUGH_TRIAL_ROWS), self.levels)
             sample = part_of(sample, taken)
             inputs = inputs[taken.to(inputs.device)]
         inputs = inputs if basis is None else rotated(inputs, basis)
@@ -250,7 +282,7 @@ class Selection:
             sample=sample,
             inputs=inputs,
             basis=basis,
-            total=self.total,
+            total=self.originals,
             are_many=self._has_many_rows,
         )
 
@@ -258,18 +290,21 @@ class Selection:
     def _evidence(self) -> Evidence:
         loss = self._plain.loss(self.sample.loss)
         device = workplace(self._model).device
-        return Evidence(
-            self.family.trial_neuron(), loss, self._model.out_features, device, self._effort
-        )
+        neuron = self.family.trial_neuron()
+        outputs = self._model.out_features
+        evidence = Evidence(neuron, loss, outputs, device, self._effort, self.sample.groups)
+        if self.sample.groups is not None:
+            evidence.fit_groups(self._inputs(self._plain))
+        return evidence
 
     @cached_property
     def _has_many_rows(self) -> bool:
-        return self.family.has_many_rows(self.total, self.sample.inputs.is_sparse)
+        return self.family.has_many_rows(self.total, self.originals, self.sample.inputs.is_sparse)
 
     @cached_property
     def _effort(self) -> Effort:
         if self._has_many_rows:
-            return Effort.for_many_rows(self.total)
+            return Effort.for_many_rows(self.originals)
         return Effort.for_few_rows(self._model.in_features, self.sample.loss.base.on_labels)
 
     def _inputs(self, standard: Standard) -> Any:

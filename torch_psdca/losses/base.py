@@ -21,6 +21,7 @@ class Loss(ABC):
         encodes: Whether a user's loss has targets in a form of its own.
         quadratic: Whether one Newton step solves for it.
         coupled: Whether its Hessian has entries off the diagonal.
+        levels: Those of the outputs, if they are quantiles of one target.
         users: Whether a user wrote it, so that it must be checked.
         by_autograd: Whether its derivatives come from its value, so that they cannot disagree.
     """
@@ -31,6 +32,7 @@ class Loss(ABC):
     encodes = False
     quadratic = False
     coupled = False
+    levels: tuple[float, ...] = ()
     users = False
     by_autograd = False
 
@@ -62,6 +64,10 @@ class Loss(ABC):
                 f"out_features={out_features}"
             )
         return labels
+
+    def observed(self, targets: Tensor) -> Tensor:
+        """The numbers that were observed for each row, `[n, J]`."""
+        return targets.reshape(len(targets), -1)
 
     def inverse_derivative(self, duals: Tensor, targets: Tensor) -> Tensor | None:
         """The predictions at which ℓ′ equals the `duals`, `[n, K]`, or None if they are unknown."""

@@ -43,7 +43,7 @@ class Logistic(_Margin):
         return -targets * torch.logit(-duals * targets)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
-        return _negative_entropy(-duals * targets)
+        return negative_entropy(-duals * targets)
 
 
 class SmoothedHinge(_Margin):
@@ -100,11 +100,11 @@ class Bernoulli(Loss):
         return torch.logit(duals + targets)
 
     def conjugate(self, duals: Tensor, targets: Tensor) -> Tensor:
-        return _negative_entropy(duals + targets)
+        return negative_entropy(duals + targets)
 
     def project(self, duals: Tensor, targets: Tensor) -> Tensor:
         return (duals + targets).clamp(0, 1) - targets
 
 
-def _negative_entropy(s: Tensor) -> Tensor:
+def negative_entropy(s: Tensor) -> Tensor:
     return (torch.xlogy(s, s) + torch.xlogy(1 - s, 1 - s)).sum(-1)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.arguments import positive
-from torch_psdca.losses.base import Loss, listed
+from torch_psdca.losses.base import Loss
 from torch_psdca.losses.binary import Bernoulli, Logistic, SmoothedHinge
 from torch_psdca.losses.cross_entropy import CrossEntropy
 from torch_psdca.losses.function import from_function
 from torch_psdca.losses.methods import METHODS, Methods, Written
 from torch_psdca.losses.placed import Place, Placed
+from torch_psdca.losses.quantile import Quantile
 from torch_psdca.losses.regression import Huber, Poisson, Squared
 
 LossChoice = str | Methods | Callable[[Tensor, Tensor], Tensor]
@@ -20,6 +21,8 @@ LossChoice = str | Methods | Callable[[Tensor, Tensor], Tensor]
 NAMED: dict[str, Loss] = {
     "squared": Squared(),
     "huber": Huber(),
+    "poisson": Poisson(),
+    "quantile": Quantile(),
     "logistic": Logistic(),
     "smoothed_hinge": SmoothedHinge(),
     "cross_entropy": CrossEntropy(),
@@ -44,6 +47,8 @@ def resolve_loss(loss: LossChoice, place: Place | None = None) -> Loss:
         if loss not in NAMED:
             raise ValueError(f"loss must be one of {list(NAMED)} or an object, got {loss!r}")
         return NAMED[loss]
+    if isinstance(loss, Quantile):
+        return loss
     missing = [name for name in METHODS if not callable(getattr(loss, name, None))]
     if missing:
         criteria = ", ".join(kind.__name__ for kind in _CRITERIA)
@@ -53,6 +58,15 @@ def resolve_loss(loss: LossChoice, place: Place | None = None) -> Loss:
             f"instance of torch.nn's {criteria}"
         )
     return Written(loss, place)
+
+
+def at_quantile(choice: LossChoice, quantile: Any) -> LossChoice:
+    """With the user's `quantile`, which no other loss would heed."""
+    if isinstance(choice, str) and choice == "quantile":
+        return Quantile.at(quantile)
+    if Quantile.at(quantile) != Quantile():
+        raise ValueError(f'quantile={quantile!r} needs loss="quantile"')
+    return choice
 
 
 def terms(choice: LossChoice, y: Tensor, out_features: int, place: Place | None = None) -> Terms:
@@ -109,8 +123,6 @@ def _poisson(criterion: nn.PoissonNLLLoss, y: Tensor, outputs: int) -> Terms:
             "PoissonNLLLoss(log_input=False) is not smooth at 0, nor defined below it. The nearest "
             "loss that is has log_input=True, where the model predicts the log rate"
         )
-    if (y < 0).any():
-        raise ValueError(f"PoissonNLLLoss takes counts from 0 up, but y has {listed(y[y < 0])}")
     return _uniform(Poisson(criterion.full), 1, y, outputs)
 
 
@@ -168,7 +180,7 @@ _CRITERIA: dict[type, Callable[[Any, Tensor, int], Terms]] = {
     nn.CrossEntropyLoss: _cross_entropy,
 }
 _NEAREST: dict[type, str] = {
-    nn.L1Loss: 'SmoothL1Loss, or "huber"',
+    nn.L1Loss: '"quantile", or SmoothL1Loss',
     nn.BCELoss: "BCEWithLogitsLoss",
     nn.HingeEmbeddingLoss: '"smoothed_hinge"',
     nn.MultiMarginLoss: '"cross_entropy"',

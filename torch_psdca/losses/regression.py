@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_psdca.losses.base import Loss
+from torch_psdca.losses.base import Loss, listed
 
 
 class Squared(Loss):
@@ -69,6 +69,15 @@ class Poisson(Loss):
 
     name = "poisson"
     full: bool = False
+
+    def encode(self, labels: Tensor, out_features: int) -> Tensor:
+        negative = labels[labels < 0]
+        if len(negative):
+            raise ValueError(
+                f"the Poisson loss takes counts from 0 up, but y has negative ones: "
+                f"{listed(negative)}"
+            )
+        return super().encode(labels, out_features)
 
     def value(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions.exp() - targets * predictions + self._stirling(targets)).sum(-1)

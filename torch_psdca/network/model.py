@@ -15,6 +15,7 @@ from torch_psdca.arguments import count, positive
 from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
 from torch_psdca.network import misuse
 from torch_psdca.network.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
+from torch_psdca.network.order import InOrder, in_order
 from torch_psdca.network.relevance import relevance
 from torch_psdca.network.sequential import sequential
 from torch_psdca.network.sizing import default_particles
@@ -55,6 +56,7 @@ class MeanFieldNet(nn.Module):
     standardisation: Standardisation | None
     _signature: Tensor  # Of the particles that an optimizer last wrote, or 0.
     _columns: Columns
+    _levels: tuple[float, ...] = ()  # Those of the outputs, if they are quantiles.
     _is_copy = False  # A copy's particles may have been averaged since they were written.
     _lacks_backbone = False  # Its optimizer knows of no trainable layers before it.
     _awaits_step = False  # It has an optimizer, which has not yet written to it.
@@ -163,7 +165,7 @@ class MeanFieldNet(nn.Module):
         """Map `[batch, in_features]` to `[batch, out_features]`."""
         rows = as_rows(self, inputs)
         if not self._awaits_step:
-            return self._raw(rows)
+            return in_order(self._raw(rows), self._levels)
         # Raw rows can overflow half precision, and a GradScaler would then skip every step.
         with torch.autocast(rows.device.type, enabled=False):
             return self._raw(rows)
@@ -271,12 +273,15 @@ def _describe(model: MeanFieldNet, state: dict[str, Any], prefix: str, _: Any) -
     state[prefix + "layout"] = torch.tensor(model._layout(), device="cpu")
     if model._columns != Columns():
         state[prefix + "columns"] = model._columns.stored()
+    if model._levels:
+        state[prefix + "quantiles"] = torch.tensor(model._levels, dtype=torch.float64, device="cpu")
 
 
 def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
     scale = state.pop(prefix + "scale", None)
     layout = state.pop(prefix + "layout", None)
     columns = state.pop(prefix + "columns", None)
+    levels = state.pop(prefix + "quantiles", None)
     particles = state.get(prefix + "particles")
     start = prefix + "standardisation."
     maps = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
@@ -303,6 +308,7 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
     model.standardisation = restored
     model._signature = torch.zeros_like(model._signature)
     model._columns = Columns() if columns is None else Columns.restored(columns)
+    model._levels = () if levels is None else tuple(levels.tolist())
     resize(model, particles.shape[1])
 
 
@@ -378,10 +384,11 @@ def columns_of(model: MeanFieldNet) -> Columns:
     return model._columns
 
 
-def mark_written(model: MeanFieldNet, columns: Columns) -> None:
-    """An optimizer has written the particles, which it trained on these columns."""
+def mark_written(model: MeanFieldNet, columns: Columns, levels: tuple[float, ...]) -> None:
+    """An optimizer has written the particles, which it trained on these columns for these levels."""
     model._signature = misuse.signature(model.particles)
     model._columns = columns
+    model._levels = levels
     model._awaits_step = False
 
 
@@ -416,7 +423,8 @@ def resize(model: MeanFieldNet, width: int) -> None:
 def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequential:
     """The model's maps and activation around these standardised layers."""
     activation = kind_of(model.neuron).built_in("a form in stock layers").layer()
-    return sequential(heads, activation, last, model.standardisation, model.particles)
+    layers = sequential(heads, activation, last, model.standardisation, model.particles)
+    return layers.append(InOrder(model._levels)) if len(model._levels) > 1 else layers
 
 
 def _first(particles: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the estimators share: their checks, their fit and its attributes."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,12 +34,21 @@ Array = NDArray[Any]
 Further = Callable[[PSDCA, MeanFieldNet], dict[str, Any]]
 
 
+class Objective(NamedTuple):
+    """The `loss` and `quantile` of `PSDCA`, for a model with so many `outputs`."""
+
+    loss: str
+    outputs: int
+    quantile: float | tuple[float, ...] = 0.5
+
+
 class Rows(NamedTuple):
     """`columns` has scikit-learn's fitted attributes that describe X."""
 
     X: Any
     y: Array
     weights: Array
+    groups: Any
     validation: tuple[Any, Array] | None
     columns: dict[str, Any]
 
@@ -106,7 +116,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return self.warm_start and hasattr(self, "model_")
 
     def _checked(
-        self, X: Any, y: Any, sample_weight: Any, validation: Any, **target_options: bool
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any,
+        validation: Any,
+        **target_options: bool,
     ) -> Rows:
         for name in ("scale", "lambda1", "lambda2"):
             if getattr(self, name) is not None:
@@ -114,7 +130,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         fraction = self.validation_fraction
         if fraction is not None and non_negative("validation_fraction", fraction) >= 1:
             raise ValueError(f"validation_fraction must be under 1, got {fraction}")
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
         require_unmasked(y, "y")
         # On copies, so that the last fit stays whole until the next one has a model.
         y = validate_data(clone(self), y=y, **target_options)
@@ -125,11 +141,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         check_consistent_length(range(row_count(X)), y)
         weights = 1.0 if sample_weight is None else sample_weight
         if np.isscalar(weights):
-            weights = np.full(len(y), weights)
+            weights = np.full(y.shape[0], weights)
         if validation is not None:
             validation = checker._checked_validation(validation, y, **target_options)
-        weights = sample_weights(weights, len(y)).numpy()
-        return Rows(X=X, y=y, weights=weights, validation=validation, columns=columns)
+        weights = sample_weights(weights, y.shape[0]).numpy()
+        return Rows(
+            X=X, y=y, weights=weights, groups=groups, validation=validation, columns=columns
+        )
 
     def _checked_validation(
         self, validation: Any, like: Array, **options: bool
@@ -146,8 +164,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             check_consistent_length(range(row_count(X)), y)
         except ValueError as error:
             raise ValueError(f"the validation rows cannot be used: {error}") from error
-        if y[0].size != like[0].size:
-            raise ValueError(f"the validation y has {y[0].size} values a row, not {like[0].size}")
+        found = math.prod(y.shape[1:])
+        wanted = math.prod(like.shape[1:])
+        if found != wanted:
+            raise ValueError(f"the validation y has {found} values a row, not {wanted}")
         return X, y
 
     def _inputs(self, X: Any) -> Any:
@@ -191,12 +211,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _was_fitted_on(self, names: Names) -> bool:
         return names == tuple(getattr(self, "feature_names_in_", ()))
 
-    def _fit(
-        self, rows: Rows, loss: str, outputs: int, deadline: Deadline, further: Further
-    ) -> None:
+    def _fit(self, rows: Rows, objective: Objective, deadline: Deadline, further: Further) -> None:
         """Ctrl-C leaves the best model so far. Before the first epoch it leaves the last fit's."""
         epochs = MAX_EPOCHS if self.max_epochs is None else count("max_epochs", self.max_epochs)
-        optimizer = self._optimizer(rows, loss, outputs, deadline)
+        optimizer = self._optimizer(rows, objective, deadline)
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
@@ -213,9 +231,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             message = f"{type(self).__name__}'s {warning.message}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-    def _optimizer(self, rows: Rows, loss: str, outputs: int, deadline: Deadline) -> PSDCA:
+    def _optimizer(self, rows: Rows, objective: Objective, deadline: Deadline) -> PSDCA:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        model = self._new_model(rows.X, outputs)
+        model = self._new_model(rows.X, objective.outputs)
         if self._goes_on:
             model = self._last_model(like=model)
         fix_scale(model, self.scale)
@@ -224,12 +242,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return with_options(held_out=self.validation_fraction, deadline=deadline)(
             model.to(self.device, torch.float32),
             (rows.X, rows.y),
-            loss=loss,
+            loss=objective.loss,
+            quantile=objective.quantile,
             lambda1=self.lambda1,
             lambda2=self.lambda2,
             seed=seed,
-            # In this form, the weights' unit changes no bit.
-            sample_weight=(rows.weights / rows.weights.max()).astype(np.float32),
+            sample_weight=rows.weights,
+            groups=rows.groups,
             warm_start=True,
         )
 

@@ -1,37 +1,47 @@
 """The regressor and the classifier."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
+from torch.nn import functional
 
 from torch_psdca.arguments import non_negative
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.deployment.calibration import FEWEST_ROWS
 from torch_psdca.deployment.predictive import Predictive
+from torch_psdca.losses.quantile import Quantile
 from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.neurons import Neuron
 from torch_psdca.optimizer import PSDCA
-from torch_psdca.sklearn.base import Array, Estimator, Rows
+from torch_psdca.sklearn.base import Array, Estimator, Objective, Rows
+
+WITH_BAND = ("squared", "huber")
+LOSSES = (*WITH_BAND, "poisson", "quantile")
 
 
 class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: ignore[misc]
     """A mean-field network for one or several real targets.
 
     With the default `neuron` it takes a table as it is. It chooses every setting that is not given.
-    `loss` is "squared" or "huber".
+    `loss` is "squared", "huber", "poisson" for a rate, or "quantile". `quantile` is that one's
+    level, or a list of them.
     """
 
     _target_shape: tuple[int, ...]
     _predictive: Predictive | None
+    _fitted_loss = "squared"
 
     def __init__(
         self,
         *,
         loss: str = "squared",
+        quantile: float | Sequence[float] = 0.5,
         neuron: str | Neuron | None = "relu",
         num_particles: int | None = 1000,
         scale: float | None = None,
@@ -60,31 +70,63 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
             verbose=verbose,
         )
         self.loss = loss
+        self.quantile = quantile
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, validation: Any = None) -> Self:
-        """`validation` is a pair of held-out rows, for the stop and the band."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        validation: Any = None,
+    ) -> Self:
+        """Rows of one of the `groups` are not independent.
+
+        `validation` is a pair of held-out rows, for the stop and the band.
+        """
         deadline = Deadline.after(self.max_seconds)
-        if self.loss not in ("squared", "huber"):
-            raise ValueError(f'loss must be "squared" or "huber", got {self.loss!r}')
-        rows = self._checked(X, y, sample_weight, validation, multi_output=True, y_numeric=True)
+        if self.loss not in LOSSES:
+            raise ValueError(f"loss must be one of {list(LOSSES)}, got {self.loss!r}")
+        rows = self._checked(
+            X, y, sample_weight, groups, validation, multi_output=True, y_numeric=True
+        )
         target_shape = rows.y.shape[1:]
         rows = rows.with_targets(lambda y: y.reshape(len(y), -1).astype(np.float64))
+        objective = Objective(self.loss, outputs=rows.y.shape[1])
+        levels = Quantile.at(self.quantile).levels
+        if self.loss == "quantile":
+            objective = Objective(self.loss, outputs=len(levels), quantile=levels)
+            target_shape = np.shape(self.quantile) or target_shape
 
         def further(optimizer: PSDCA, model: MeanFieldNet) -> dict[str, Any]:
-            return {"_target_shape": target_shape, "_predictive": _band(optimizer, model, rows)}
+            band = _band(optimizer, model, rows) if self.loss in WITH_BAND else None
+            return {"_target_shape": target_shape, "_predictive": band, "_fitted_loss": self.loss}
 
-        self._fit(rows, self.loss, rows.y.shape[1], deadline, further)
+        self._fit(rows, objective, deadline, further)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """With `return_std`, also the deviation of the target, which includes its noise."""
         inputs = self._inputs(X)
         if not return_std:
-            return self._shaped(self.model_(inputs))
+            outputs = self.model_(inputs)
+            return self._shaped(outputs.exp() if self._fitted_loss == "poisson" else outputs)
+        if self._fitted_loss not in WITH_BAND:
+            raise ValueError(
+                f"return_std needs a loss among {list(WITH_BAND)}. The predictions of "
+                f"{self._fitted_loss!r} give the distribution already"
+            )
         if self._predictive is None:
             raise ValueError(f"return_std needs a fit on at least {FEWEST_ROWS} rows. Fit again")
         means, deviations = self._predictive(inputs)
         return self._shaped(means), self._shaped(deviations)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss == "poisson"
+        tags.target_tags.multi_output = self.loss != "quantile"
+        return tags
 
     def _shaped(self, outputs: torch.Tensor) -> Array:
         """As the targets were given."""
@@ -94,12 +136,15 @@ class MeanFieldRegressor(MultiOutputMixin, RegressorMixin, Estimator):  # type: 
 class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """A mean-field network with the logistic loss for two classes, and cross-entropy for more.
 
+    A `y` of `[rows, labels]` holds several yes-or-no labels at once.
+
     It takes a table as the regressor does. `class_weight` is None, "balanced", or a dict from
     classes to weights.
     """
 
     classes_: Array
     _weighted: Array  # The classes that have any weight. The model has outputs only for those.
+    _has_labels = False  # Whether its outputs are such labels, and not classes.
 
     def __init__(
         self,
@@ -134,10 +179,25 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         )
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, validation: Any = None) -> Self:
-        """`validation` is a pair of held-out rows, for the stop."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        validation: Any = None,
+    ) -> Self:
+        """Rows of one of the `groups` are not independent.
+
+        `validation` is a pair of held-out rows, for the stop.
+        """
         deadline = Deadline.after(self.max_seconds)
-        rows = self._checked(X, y, sample_weight, validation)
+        if _has_several_columns(y):
+            rows = self._checked(X, y, sample_weight, groups, validation, multi_output=True)
+            self._fit_labels(rows, deadline)
+            return self
+        rows = self._checked(X, y, sample_weight, groups, validation)
         check_classification_targets(rows.y)
         classes, labels = np.unique(rows.y, return_inverse=True)
         weights = self._with_class_weights(rows.weights, classes, labels)
@@ -152,28 +212,50 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         rows = rows._replace(weights=weights).with_targets(classes[weighted].searchsorted)
 
         def further(optimizer: PSDCA, model: MeanFieldNet) -> dict[str, Any]:
-            return {"classes_": classes, "_weighted": weighted}
+            return {"classes_": classes, "_weighted": weighted, "_has_labels": False}
 
         if len(weighted) == 2:
-            self._fit(rows, "logistic", 1, deadline, further)
+            self._fit(rows, Objective("logistic", outputs=1), deadline, further)
         else:
-            self._fit(rows, "cross_entropy", len(weighted), deadline, further)
+            self._fit(rows, Objective("cross_entropy", outputs=len(weighted)), deadline, further)
         return self
 
     def decision_function(self, X: Any) -> Array:
         logits = self._logits(X).numpy()
-        return logits[:, 1] if logits.shape[1] == 2 else logits
+        return logits[:, 1] if logits.shape[1] == 2 and not self._has_labels else logits
 
     def predict_proba(self, X: Any) -> Array:
-        return self._logits(X).softmax(1).numpy()
+        logits = self._logits(X)
+        return (logits.sigmoid() if self._has_labels else logits.softmax(1)).numpy()
 
     def predict_log_proba(self, X: Any) -> Array:
-        return self._logits(X).log_softmax(1).numpy()
+        logits = self._logits(X)
+        return (
+            functional.logsigmoid(logits) if self._has_labels else logits.log_softmax(1)
+        ).numpy()
 
     def predict(self, X: Any) -> Array:
-        best = self._logits(X).argmax(1).numpy()
-        labels: Array = self.classes_[best]
+        logits = self._logits(X).numpy()
+        if self._has_labels:
+            return (logits > 0).astype(self.classes_.dtype)
+        labels: Array = self.classes_[logits.argmax(1)]
         return labels
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _fit_labels(self, rows: Rows, deadline: Deadline) -> None:
+        if self.class_weight is not None:
+            raise ValueError("class_weight is for classes, but y has several labels a row")
+        rows = rows.with_targets(_indicators)
+        labels = np.arange(rows.y.shape[1])
+
+        def further(optimizer: PSDCA, model: MeanFieldNet) -> dict[str, Any]:
+            return {"classes_": labels, "_weighted": labels, "_has_labels": True}
+
+        self._fit(rows, Objective("logistic", outputs=len(labels)), deadline, further)
 
     def _with_class_weights(self, weights: Array, classes: Array, labels: Array) -> Array:
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
@@ -190,7 +272,7 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         inputs = self._inputs(X)
         outputs = self.model_(inputs)
         if outputs.shape[1] == 1:  # It is the second class's logit against the first.
-            outputs = torch.nn.functional.pad(outputs, (1, 0))
+            outputs = functional.pad(outputs, (1, 0))
         logits = np.full((len(outputs), len(self.classes_)), -np.inf)
         logits[:, self._weighted] = outputs.numpy()
         return torch.from_numpy(logits)
@@ -203,6 +285,23 @@ def _band(optimizer: PSDCA, model: MeanFieldNet, rows: Rows) -> Predictive | Non
     band = optimizer.predictive(rows.validation if has_enough else None)
     band.model = model  # One copy serves both.
     return band.cpu().double()
+
+
+def _has_several_columns(y: Any) -> bool:
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y, object).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _indicators(y: Any) -> Array:
+    given = y.toarray() if issparse(y) else y
+    others = given[~np.isin(given, (0, 1))]
+    if len(others):
+        raise ValueError(
+            f"a y of [rows, labels] must hold 0 and 1, or booleans, but has {others[0]}. For "
+            "several columns of classes, use scikit-learn's MultiOutputClassifier"
+        )
+    indicators: Array = given.astype(bool)
+    return indicators
 
 
 def _require_known(labels: Array, classes: Array) -> None:

@@ -30,6 +30,7 @@ class EvidenceFit(NamedTuple):
         amplitude: The root mean square output weight that it expects.
         output_weights: A factor on each output's loss, with which one ridge suits them all.
         largest_prediction: Of that regression.
+        residual: Its mean absolute one, for real targets.
         crowding: Its effective dimensions, over its particles.
         most_ridge: The ridge under which a model with no intercept still reaches the best constant.
     """
@@ -38,6 +39,7 @@ class EvidenceFit(NamedTuple):
     amplitude: float
     output_weights: Tensor
     largest_prediction: float
+    residual: float
     crowding: float
     most_ridge: float
 

@@ -150,7 +150,7 @@ class Family(ABC, Generic[P, S]):
     def trial_neuron(self) -> Kind:
         """The neuron, with output weights, whose random features the evidence is taken on."""
 
-    def has_many_rows(self, rows: int, are_sparse: bool) -> bool:
+    def has_many_rows(self, rows: int, originals: int, are_sparse: bool) -> bool:
         """Whether a run with automatic settings on so many goes on choosing them as it trains."""
         return False
 

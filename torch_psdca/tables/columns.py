@@ -74,6 +74,10 @@ class Columns(_Stored):
         """What two readers must agree on for a cell to become the same number."""
         return self.kinds, [(spelling.zone, spelling.offset) for spelling in self._spelt]
 
+    @property
+    def dates(self) -> list[int]:
+        return [column for column, kind in enumerate(self.kinds or ()) if kind == ColumnKind.DATE]
+
     def codes(self, x: Any, name: str) -> Any:
         """The cells of `x` as numbers, in `Inputs`. A tensor may hold them already."""
         if is_sparse(x) and not self._texts:

@@ -1,6 +1,6 @@
 """Turns a table's cells into a neuron's inputs. It is all tensor operations, so it exports."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,14 @@ from torch_psdca.tables.levels import LevelMeans
 
 # Beyond so many spreads a number counts by its logarithm, which tames heavy tails.
 LINEAR_WITHIN = 3.0
+
+
+class Time(NamedTuple):
+    """The inputs that rise with a date, and whether they are held beyond its last training row."""
+
+    number: int
+    ramps: Tensor
+    is_held: bool
 
 
 class Encoding(nn.Module):
@@ -22,6 +30,8 @@ class Encoding(nn.Module):
         means: Those of the columns with many levels, or None. They extend the cells, at the end.
         number_column: `[C]`, among the extended cells. Its `period` is 0 for the column itself.
         centre: `[2, C]`, to be summed. Two parts hold an offset too large for one float32.
+        ceiling: `[C]`, in standardised units, or None. A date with no trend has its last one here.
+        recent: Beyond that, the date and its ramps are held at these, their means on the last rows.
         ramp_number: For each ramp, with its `ramp_start` and `ramp_slope` in standardised units.
         level_column: For each level, with the hash of its text in `level_code`.
     """
@@ -31,6 +41,8 @@ class Encoding(nn.Module):
     period: Tensor
     centre: Tensor
     factor: Tensor
+    ceiling: Tensor | None
+    recent: Tensor | None
     ramp_number: Tensor
     ramp_start: Tensor
     ramp_slope: Tensor
@@ -41,6 +53,7 @@ class Encoding(nn.Module):
     def __init__(self, means: LevelMeans | None = None, **buffers: Tensor) -> None:
         super().__init__()
         self.register_module("means", means)
+        self._register_no_ceiling()
         for name, values in buffers.items():
             self.register_buffer(name, values.clone())
 
@@ -68,6 +81,12 @@ class Encoding(nn.Module):
             places = self.ramp_number.expand(values.shape[0], -1)
             rises = values.gather(1, places).sub_(self.ramp_start).mul_(self.ramp_slope)
             parts.append(rises.clamp_(0, 1))
+        ceiling = self.ceiling
+        recent = self.recent
+        if ceiling is not None and recent is not None:
+            is_later = values > ceiling
+            is_held = torch.cat([is_later, is_later[:, self.ramp_number]], 1)
+            parts = [torch.where(is_held, recent, torch.cat(parts, 1))]
         if len(self.flag_column):
             parts.append(cells[:, self.flag_column].isnan().to(values.dtype))
         if len(self.level_column):
@@ -82,6 +101,12 @@ class Encoding(nn.Module):
             of_means = self.means.columns()
             numbers = torch.cat([numbers[: -len(of_means)], of_means])
         return torch.cat([numbers, numbers[self.ramp_number], self.flag_column, self.level_column])
+
+    def time_of(self, column: int) -> "Time":
+        number = int((self.number_column == column).nonzero()[0])
+        ramps = len(self.number_column) + (self.ramp_number == number).nonzero()[:, 0].cpu()
+        is_held = self.ceiling is not None and bool(self.ceiling[number].isfinite())
+        return Time(number=number, ramps=ramps, is_held=is_held)
 
     def groups(self) -> Tensor:
         """A label for each input. A number's ramps share one, and so do a column's levels."""
@@ -99,6 +124,11 @@ class Encoding(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "means" not in self._modules:  # Format 4 had none.
             self.register_module("means", None)
+            self._register_no_ceiling()
+
+    def _register_no_ceiling(self) -> None:
+        self.register_buffer("ceiling", None)
+        self.register_buffer("recent", None)
 
 
 def damped(values: Tensor) -> Tensor:

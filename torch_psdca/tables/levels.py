@@ -6,7 +6,7 @@ from torch import Tensor, nn
 CODE_BITS = 48  # Of a text's hash. Float64 holds them exactly.
 
 
-def level_keys(slots: Tensor, codes: Tensor) -> Tensor:
+def level_keys(slots: Tensor | int, codes: Tensor) -> Tensor:
     """One number for a level's code and its column's slot. A missing cell gets no level's."""
     return (slots << CODE_BITS) + codes.nan_to_num(-(2.0**62)).long()
 

@@ -18,6 +18,7 @@ class Lookups:
 
     def __init__(self, encoding: Encoding, matrix: Tensor, offset: Tensor) -> None:
         self._encoding = encoding
+        self._matrix = matrix
         self._offset = offset
         kinds = encoding.factor, encoding.ramp_number, encoding.flag_column, encoding.level_code
         of_numbers, of_ramps, of_flags, of_levels = matrix.split([len(kind) for kind in kinds])
@@ -38,6 +39,15 @@ class Lookups:
     def __call__(self, cells: Tensor) -> Tensor:
         encoding = self._encoding
         values = encoding.numbers(cells)
+        products = self._looked_up(cells, values)
+        if encoding.ceiling is not None:  # Beyond it a date's ramps no longer rise in turn.
+            later = (values > encoding.ceiling).any(1).nonzero()[:, 0]
+            inputs = encoding.inputs(cells[later]).to(self._matrix)
+            products[later] = torch.addmm(self._offset, inputs, self._matrix)
+        return products
+
+    def _looked_up(self, cells: Tensor, values: Tensor) -> Tensor:
+        encoding = self._encoding
         flags = cells[:, encoding.flag_column].isnan().to(values.dtype)
         plain = torch.cat([damped(values), flags], 1).to(self._table)
         products = torch.addmm(self._offset, plain, self._of_numbers_and_flags)

@@ -8,19 +8,23 @@ import torch
 
 from torch_psdca.arguments import count
 from torch_psdca.core.randomness import Purpose, stream
-from torch_psdca.data.level_means import CrossFit, cross_fit, crowded_columns
-from torch_psdca.data.origins import with_origins
-from torch_psdca.data.sample import sample_of_all_ranks
+from torch_psdca.data import origins
+from torch_psdca.data.census import census
+from torch_psdca.data.rarities import with_rarities
+from torch_psdca.data.sample import most_rows, of_all_ranks, part_of, sampled
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.evidence.settings import Selection, Settings
+from torch_psdca.evidence.settings import ROUGH_TRIAL_ROWS, Selection, Settings
 from torch_psdca.network.model import columns_of, is_trained, resize
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.tensors import require_same_columns
 from torch_psdca.training.run import Run
+
+# On many rows the columns are measured on about so many cells. More would outlast the training.
+WIDE_SAMPLE = 2**21
 
 
 class Chosen(NamedTuple):
@@ -47,18 +51,31 @@ def choose(
     from_backbone: bool = False,
 ) -> Chosen:
     """The settings that are not given. The `kept` standardisation stays if it suits the rows."""
-    total = sum(family.ranks.row_holders(len(rows)))
-    levels = None
-    if family.model.standardisation is not None:  # Otherwise only the number of rows matters.
-        levels = None if from_backbone else _level_means(family, rows)
-        rows = sample_of_all_ranks(rows, family.budget, family.ranks)
+    model = family.model
+    ranks = family.ranks
+    total = sum(ranks.row_holders(len(rows)))
+    originals = total if rows.originals is None else origins.count(rows.originals, ranks)
+    kinds = () if from_backbone else columns_of(model).kinds or ()
+    levels = census(rows, kinds, ranks, model.particles.dtype)
+    if model.standardisation is not None:  # Otherwise only the number of rows matters.
+        most = most_rows(family.budget)
+        are_sparse = rows.inputs.is_sparse
+        if family.has_many_rows(total, originals, are_sparse) and not are_sparse:
+            most = min(most, max(WIDE_SAMPLE // model.in_features, ROUGH_TRIAL_ROWS))
+        taken = with_rarities(rows, sampled(rows, most, ranks), levels)
+        rows = of_all_ranks(part_of(rows, taken), ranks)
     selection = Selection(
-        family=family, sample=rows, total=total, from_backbone=from_backbone, levels=levels
+        family=family,
+        sample=rows,
+        total=total,
+        originals=originals,
+        levels=levels,
+        from_backbone=from_backbone,
     )
 
     def on_this_rank() -> Chosen:
         settings = selection.settings(lambda1, lambda2, kept)
-        return Chosen(settings, keeps_standard=settings.standard is kept)
+        return Chosen(settings, keeps_standard=_share_maps(settings.standard, kept))
 
     chosen = family.ranks.on_first(on_this_rank)
     if chosen.settings.standard is not None:
@@ -80,8 +97,8 @@ def start(
     columns = source.columns
     ranks.require_same({"the columns' names or kinds": (columns.names, columns.meaning)})
     source = replace(source, columns=Columns.joined(ranks.row_holders(columns)))
-    if family.model.standardisation is not None:
-        source = replace(source, given=with_origins(source.given, ranks))
+    if family.model.standardisation is not None or source.given.groups is not None:
+        source = replace(source, given=origins.with_origins(source.given, ranks))
     rows = source.rows()
     kept = None
     if warm_start:
@@ -107,11 +124,8 @@ def start(
     return run, settings
 
 
-def _level_means(family: Family, rows: TrainingSet) -> CrossFit | None:
-    columns = crowded_columns(rows, columns_of(family.model).kinds or (), family.ranks)
-    if not len(columns):
-        return None
-    return cross_fit(rows, columns, family.ranks, family.model.particles.dtype)
+def _share_maps(first: Standard | None, second: Standard | None) -> bool:
+    return first is not None and second is not None and first.maps is second.maps
 
 
 def _make_room_for_encoding(family: Family, standard: Standard) -> None:

@@ -88,4 +88,4 @@ class Writer:
         intercepts = problem.intercepts(positions)
         if maps is not None and intercepts is not None:
             maps.intercept.copy_(intercepts)
-        mark_written(model, self._columns)
+        mark_written(model, self._columns, problem.loss.base.levels)

@@ -39,9 +39,9 @@ COOLEST = 4.0  # The temperature of a run on mini-batches. Cooler ones converge 
 FIRST_DECAY = 4.0
 CROWDED_DECAY = 200.0  # It starts at this or more, for each direction that there is to a row.
 # On many rows a run trains on mini-batches and stops on held-out rows. On fewer, those would cost
-# more accuracy than they save time. Of the rows, so many must be independent.
+# more accuracy than they save time. Of the rows, so many must be originals.
 MANY_ROWS = 5000
-MANY_ORIGINS = 1000
+MANY_ORIGINALS = 1000
 # More held-out rows stop a run more surely, and teach it less.
 HELD_OUT = Proportional(0.08, least=400, most=10_000)
 
@@ -103,7 +103,7 @@ class FewRows:
     def __init__(self, fit: EvidenceFit, hidden: Hidden, rows: TrainingSet, loss: RowLoss) -> None:
         """`loss` is the standardised one of the `rows`."""
         self._fit = fit
-        is_held_out = origins.held_out(rows, self.held_out)
+        is_held_out = origins.held_out(rows.origins, 1 + int(rows.origins.max()), self.held_out)
         problem = SolvedProblem.at_ridge(hidden, loss, fit.ridge, _coolest_scale(fit))
         self._problem = replace(problem, split=problem.split.holding_out(is_held_out))
 

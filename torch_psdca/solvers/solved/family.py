@@ -127,8 +127,9 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
         )
         loss = rows.loss.to(like)
         total = sum(self.ranks.row_holders(len(rows)))
-        share = automatic.held_out_share(origins.count(rows, self.ranks), self.options.held_out)
-        is_held_out = origins.held_out(rows, share)
+        independent = origins.count(rows.origins, self.ranks)
+        share = automatic.held_out_share(independent, self.options.held_out)
+        is_held_out = origins.held_out(rows.origins, independent, share)
         return SolvedProblem(
             hidden=hidden,
             loss=loss,
@@ -180,14 +181,15 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
             return automatic.plan(fit, standard.scale, rows.total, least=1, most=most)
         return Start()
 
-    def has_many_rows(self, rows: int, are_sparse: bool) -> bool:
+    def has_many_rows(self, rows: int, originals: int, are_sparse: bool) -> bool:
         options = self.options
         if options.held_out == 0 or options.particle_schedule is not None:
             return False
         if are_sparse:  # In so many directions, the optimum's few particles are mostly noise.
             return True
-        independent_rows = rows / (options.draws or 1)
-        return rows >= automatic.MANY_ROWS and independent_rows >= automatic.MANY_ORIGINS
+        # Draws teach what their original does not, and copies nothing.
+        distinct_rows = rows if options.draws else originals
+        return distinct_rows >= automatic.MANY_ROWS and originals >= automatic.MANY_ORIGINALS
 
     def data_identity(self, source: Source) -> int:
         """No part of the state must follow a row, so the rows may come in any order."""
