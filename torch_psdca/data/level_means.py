@@ -122,7 +122,8 @@ def cross_fit(rows: TrainingSet, columns: Tensor, ranks: Ranks, dtype: torch.dty
         deviations = deviations - factor.by_row(effects)
     prior_weights = prior_weights[len(others) :]
 
-    keys = [level_keys(slot, factor.levels) for slot, factor in enumerate(factors)]
+    slots = torch.arange(len(factors), device="cpu")
+    keys = [level_keys(slot, factor.levels) for slot, factor in zip(slots, factors, strict=True)]
     is_level = torch.cat([factor.levels for factor in factors]) >= 0
 
     def table(row_weights: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch_psdca.data.training_set import TrainingSet
 
 def with_origins(rows: TrainingSet, ranks: Ranks) -> TrainingSet:
     """Originals and groups are numbered from 0 over all ranks, since their rows may lie on any."""
+    keys: Tensor | None
     if rows.originals is not None:  # They are draws, which each rank has numbered for itself.
         keys = rows.originals * ranks.size + _own_place(ranks)
     else:
@@ -60,7 +61,8 @@ def _own_place(ranks: Ranks) -> int:
 def _numbered(keys: Tensor, ranks: Ranks) -> Tensor:
     by_rank = ranks.row_holders(keys)
     numbers = Distinct.among(torch.cat(by_rank)).numbers
-    return numbers.split([len(part) for part in by_rank])[_own_place(ranks)]
+    own: Tensor = numbers.split([len(part) for part in by_rank])[_own_place(ranks)]
+    return own
 
 
 def _lots(numbers: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet, training_set
-from torch_psdca.losses import LossChoice, RowLoss
+from torch_psdca.losses import Loss, LossChoice, RowLoss
 from torch_psdca.losses.vetting import vet
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.tables.columns import Columns
@@ -80,7 +80,13 @@ class Source:
         except ValueError as error:
             raise ValueError(f"the validation rows cannot be used: {error}") from error
         require_same_columns(other.target_names, self.target_names, "the held-out y")
-        return other
+        return other.smoothed_as(self.given.loss.base)
+
+    def smoothed_as(self, base: Loss) -> "Source":
+        """With this loss, if it is a quantile loss, whose smoothing depends on the rows."""
+        if not base.levels:
+            return self
+        return replace(self, given=self.given.with_loss(base))
 
     def read_as(self, columns: Columns) -> "Source":
         """With the table's cells as a model with these `columns` reads them."""

@@ -22,7 +22,6 @@ from torch_psdca.network.model import MeanFieldNet
 from torch_psdca.network.standardisation import Standardisation, two_parts
 
 REACH = 2.0  # The prior's deviation of w·x, before the evidence has had its say.
-FIRST_SMOOTHING = 0.5  # So wide a quantile loss still feels how far each target lies.
 
 
 class Standard(NamedTuple):
@@ -30,14 +29,12 @@ class Standard(NamedTuple):
 
     A user's loss gets raw predictions and targets `as_written`. Runs of format 3 gave it
     standardised ones. `means_by_fold` is that of a `CrossFit`, if the encoding has level means.
-    `smoothing` is the width of a quantile loss.
     """
 
     maps: Standardisation
     scale: float
     as_written: bool = True
     means_by_fold: Tensor | None = None
-    smoothing: float = FIRST_SMOOTHING
 
     @staticmethod
     def of(model: MeanFieldNet) -> "Standard | None":
@@ -51,8 +48,7 @@ class Standard(NamedTuple):
         buffers = {name: value.clone() for name, value in self.maps.state_dict().items()}
         if self.means_by_fold is not None:
             buffers["means_by_fold"] = self.means_by_fold.clone()
-        numbers = {"scale": self.scale, "as_written": self.as_written, "smoothing": self.smoothing}
-        return numbers | buffers
+        return {"scale": self.scale, "as_written": self.as_written} | buffers
 
     @staticmethod
     def restored(stored: dict[str, Any]) -> "Standard":
@@ -61,8 +57,7 @@ class Standard(NamedTuple):
         maps = Standardisation.of(buffers)
         scale = float(stored["scale"])
         if "as_written" in stored:
-            smoothing = stored.get("smoothing", FIRST_SMOOTHING)
-            return Standard(maps, scale, stored["as_written"], means_by_fold, smoothing)
+            return Standard(maps, scale, stored["as_written"], means_by_fold)
         # Format 3 drew outliers in to 30 spreads, and those among the targets to R.
         varying = max(1, int(maps.input_factor.count_nonzero()))
         maps.input_bound.copy_(30 * REACH / math.sqrt(varying) / maps.input_factor)
@@ -136,7 +131,8 @@ class Standard(NamedTuple):
                 targets = targets.clamp(-bound, bound)
             loss = replace(loss, targets=targets)
             if isinstance(loss.base, Quantile):
-                loss = replace(loss, base=replace(loss.base, width=self.smoothing))
+                width = loss.base.width / (float(spread[0]) or 1)
+                loss = replace(loss, base=replace(loss.base, width=width))
         elif not loss.base.on_labels:
             base = loss.base.in_units(maps.output_centre.double(), spread.where(spread > 0, 1))
             loss = replace(loss, base=base)

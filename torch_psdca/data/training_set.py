@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -17,7 +17,7 @@ from torch_psdca.core.sparse import Inputs, SparseRows
 from torch_psdca.data.arrays import group_keys, sample_weights
 from torch_psdca.data.blocks import Blocks, tensors_of
 from torch_psdca.data.memory import workplace
-from torch_psdca.losses import LossChoice, RowLoss
+from torch_psdca.losses import Loss, LossChoice, RowLoss
 from torch_psdca.losses.criteria import terms
 from torch_psdca.losses.quantile import Quantile
 from torch_psdca.network.model import MeanFieldNet, standard_outputs
@@ -67,6 +67,9 @@ class TrainingSet:
     def shares(self) -> Tensor:
         """The kept rows' weights, `[n, 1]`, with a mean of 1."""
         return self.weighted(self.loss.targets.new_ones(self.given_rows, 1))
+
+    def with_loss(self, base: Loss) -> "TrainingSet":
+        return replace(self, loss=replace(self.loss, base=base))
 
     @property
     def origins(self) -> Tensor:
@@ -187,11 +190,11 @@ def training_set(
         raise ValueError("the loss ignores every row, or gives them all a weight of 0")
     has_factors = summed((factors != 1).sum()) > 0
     loss = found.loss
-    if isinstance(loss, Quantile):  # Until a fit shows less, all their spread may be noise.
+    if isinstance(loss, Quantile):
         targets = labels[kept, 0]
         mean = summed(kept_weights @ targets) / total_weight
         deviation = summed(kept_weights @ (targets - mean).abs()) / total_weight
-        loss = loss.for_noise(float(deviation), float(count))
+        loss = loss.for_spread(float(deviation))
     return TrainingSet(
         inputs=inputs if kept.all() else inputs.where(kept),
         loss=RowLoss(loss, found.targets, factors if has_factors else None),

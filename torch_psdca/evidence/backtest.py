@@ -4,6 +4,7 @@ Those are the rows of a new group, or the ones after some date. A ridge regressi
 features stands in for the model, since it can be fitted again in milliseconds.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -148,7 +149,7 @@ class Backtest:
 
     def _features_of(self, inputs: Inputs) -> Tensor:
         activations = functional.relu(inputs @ self._hidden + self._biases)
-        return activations.double() / TRIAL_PARTICLES**0.5
+        return activations.double() / math.sqrt(TRIAL_PARTICLES)
 
     def _fitted(self, rows: Tensor) -> _Fit:
         weights = self._weights[rows]

@@ -107,8 +107,7 @@ def mackay(
         ridge=ridge,
         amplitude=amplitude,
         output_weights=weights.cpu(),
-        largest_prediction=float(predictions.abs().max()),
-        residual=float((predictions - loss.targets).abs().mean()) if loss.real else 0.0,
+        predictions=predictions.cpu(),
         crowding=float(fit.dimensions.max()) / TRIAL_PARTICLES,
         most_ridge=SHRINKAGE * len(loss) * unit / offset if has_offset else math.inf,
     )

@@ -22,6 +22,7 @@ from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured, spread_of_targets
 from torch_psdca.evidence.relevance import Effort, Evidence
 from torch_psdca.evidence.trends import with_ceilings
+from torch_psdca.evidence.typical import typical_rows
 from torch_psdca.losses import RowLoss
 from torch_psdca.losses.quantile import Quantile
 from torch_psdca.losses.regression import Huber
@@ -29,6 +30,7 @@ from torch_psdca.network.model import MeanFieldNet, columns_of, fixed_scale
 from torch_psdca.solvers.automatic import (
     FEWEST_ROWS,
     ROOM,
+    TRIAL_PARTICLES,
     TRIAL_ROWS,
     EvidenceFit,
     TrialRows,
@@ -44,7 +46,7 @@ BINARY_SCALE = 10.0
 CLASSES_SCALE = 5.0
 # So many nats of evidence decide for a spread for each column, or against a warm start.
 DECISIVE = 5.0
-LEAST_NOISE = 0.02  # In spreads, for the width of a quantile loss. Less converges more slowly.
+LEAST_NOISE = 0.01  # In spreads, for the width of a quantile loss. Less converges more slowly.
 ROUGH_TRIAL_ROWS = 3000  # On many rows, the ridge is chosen on so many.
 
 
@@ -54,6 +56,7 @@ class Settings(NamedTuple):
     Attributes:
         work: What choosing them took, in single-particle gradients on all rows.
         basis: The directions to train in, if the family's are known already.
+        quantile: Such a loss, smoothed to suit the rows.
     """
 
     standard: Standard | None
@@ -62,6 +65,7 @@ class Settings(NamedTuple):
     work: float = 0.0
     first_phase: Start = Start()
     basis: Tensor | None = None
+    quantile: Quantile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,13 +91,19 @@ class Selection:
         """A `kept` standardisation stays as it is, unless it no longer suits the rows."""
         model = self._model
         if model.standardisation is None:
+            standard = None
             deviation = REACH / math.sqrt(model.in_features)
-            return Settings(None, *self._completed(lambda1, lambda2, model.scale, deviation))
-        if lambda1 is None and lambda2 is None:
+            lambdas = self._completed(lambda1, lambda2, model.scale, deviation)
+        elif lambda1 is None and lambda2 is None:
             return self._merged()._by_evidence(kept)
-        standard = self._smoothed(self._kept_or(self._plain, kept), noise=1.0)
-        deviation = float(standard.maps.deviation)
-        return Settings(standard, *self._completed(lambda1, lambda2, standard.scale, deviation))
+        else:
+            standard = self._kept_or(self._plain, kept)
+            deviation = float(standard.maps.deviation)
+            lambdas = self._completed(lambda1, lambda2, standard.scale, deviation)
+        quantile = None
+        if self.sample.loss.base.levels:
+            quantile = self._smoothed(self._plain, self._trial_rows(self._plain))
+        return Settings(standard, *lambdas, quantile=quantile)
 
     def _completed(
         self, lambda1: float | None, lambda2: float | None, scale: float, deviation: float
@@ -117,6 +127,8 @@ class Selection:
         scale = self._plain_scale() * gate_room(model.out_features)
         if self.from_backbone:
             standard = standard.sharing(self.sample.inputs.whole())
+        elif not self.sample.inputs.is_sparse:
+            standard.maps.typical = typical_rows(self.sample, kinds).view(torch.int64)
         return standard._replace(scale=fixed_scale(model) or scale)
 
     def _plain_scale(self) -> float:
@@ -135,11 +147,10 @@ class Selection:
         standard = self._kept_or(fresh, kept)
         is_fresh = standard is fresh
         rows = self._trial_rows(standard)
+        quantile = self._smoothed(standard, rows)
+        if quantile is not None:
+            rows = rows._replace(sample=rows.sample.with_loss(quantile))
         loss = standard.changed(output_weight=1).loss(rows.sample.loss)
-        if loss.base.levels:  # A first fit to the middle of the targets shows their noise.
-            middle = RowLoss(Huber(), loss.base.observed(loss.targets), loss.factors)
-            standard = self._smoothed(standard, self._mackay(standard, rows, middle, 1).residual)
-            loss = standard.loss(rows.sample.loss)
         fit = self._mackay(standard, rows, loss, self._model.out_features)
         work = 0.0
         if is_fresh and not has_fixed_scale:
@@ -156,6 +167,7 @@ class Selection:
             work=work * len(self.sample) / self.total,
             first_phase=Start() if has_fixed_scale else family.first_phase(standard, fit, rows),
             basis=None if self.from_backbone else family.directions_of_trial(rows),
+            quantile=quantile,
         )
 
     def _with_deviations(self, roughly: bool) -> Standard:
@@ -250,13 +262,18 @@ class Selection:
             group_ratio,
         )
 
-    def _smoothed(self, standard: Standard, noise: float) -> Standard:
-        """With the width of a quantile loss that suits this standardised noise."""
+    def _smoothed(self, standard: Standard, rows: TrialRows) -> Quantile | None:
+        """Any quantile loss, for the residuals of a first fit to the middle of the targets."""
         base = self.sample.loss.base
         if not isinstance(base, Quantile):
-            return standard
-        width = base.for_noise(max(noise, LEAST_NOISE), self.originals).width
-        return standard._replace(smoothing=width)
+            return None
+        loss = standard.loss(rows.sample.loss)
+        middle = RowLoss(Huber(), base.observed(loss.targets), loss.factors)
+        fit = self._mackay(standard, rows, middle, outputs=1)
+        spread = float(standard.maps.output_spread[0]) or 1
+        share_left = max(1 - fit.crowding * TRIAL_PARTICLES / len(loss), 0.5)  # Of a new residual.
+        residuals = spread / share_left * (middle.targets - fit.predictions)[:, 0]
+        return base.for_residuals(residuals, self.originals, LEAST_NOISE * spread)
 
     def _merged(self) -> "Selection":
         """Where each row has a level of its own, only its repeats tell that level from noise."""
@@ -299,7 +316,7 @@ class Selection:
 
     @cached_property
     def _has_many_rows(self) -> bool:
-        return self.family.has_many_rows(self.total, self.originals, self.sample.inputs.is_sparse)
+        return self.family.has_many_rows(self.sample, self.total, self.originals)
 
     @cached_property
     def _effort(self) -> Effort:

@@ -29,8 +29,7 @@ class EvidenceFit(NamedTuple):
         ridge: nλ2/R².
         amplitude: The root mean square output weight that it expects.
         output_weights: A factor on each output's loss, with which one ridge suits them all.
-        largest_prediction: Of that regression.
-        residual: Its mean absolute one, for real targets.
+        predictions: Of that regression, on the CPU.
         crowding: Its effective dimensions, over its particles.
         most_ridge: The ridge under which a model with no intercept still reaches the best constant.
     """
@@ -38,8 +37,7 @@ class EvidenceFit(NamedTuple):
     ridge: float
     amplitude: float
     output_weights: Tensor
-    largest_prediction: float
-    residual: float
+    predictions: Tensor
     crowding: float
     most_ridge: float
 

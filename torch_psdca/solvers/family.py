@@ -150,8 +150,8 @@ class Family(ABC, Generic[P, S]):
     def trial_neuron(self) -> Kind:
         """The neuron, with output weights, whose random features the evidence is taken on."""
 
-    def has_many_rows(self, rows: int, originals: int, are_sparse: bool) -> bool:
-        """Whether a run with automatic settings on so many goes on choosing them as it trains."""
+    def has_many_rows(self, rows: TrainingSet, total: int, originals: int) -> bool:
+        """Whether a run goes on choosing its automatic settings, on a `total` of such rows."""
         return False
 
     def directions_of_trial(self, rows: TrialRows) -> Tensor | None:

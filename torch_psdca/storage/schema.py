@@ -20,6 +20,8 @@ from torch_psdca.core.weights import Weights
 from torch_psdca.data.backbone import Fingerprint
 from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
+from torch_psdca.losses import Loss
+from torch_psdca.losses.quantile import Quantile
 from torch_psdca.network.model import is_trained
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start, State
@@ -49,6 +51,7 @@ def store(run: Run) -> Stored:
         "trained": is_trained(run.model),
         "standardisation": None if run.standard is None else run.standard.stored(),
         "columns": run.source.columns._replace(levels=()).stored(),
+        "smoothing": _smoothing(run.source.given.loss.base),
         "backbone": run.fingerprint.digest,
         "basis": _copied(run.basis),
         "state": stored_state(run, run.state),
@@ -72,6 +75,9 @@ def check(run: Run, state_dict: Stored) -> None:
 def restore(run: Run, saved: Stored) -> None:
     """Nothing changes unless all of it is sound."""
     source = _source(run, saved)
+    base = source.given.loss.base
+    if isinstance(base, Quantile):
+        source = source.smoothed_as(replace(base, **saved["smoothing"]))
     state = restored_state(run, saved["state"], saved)
     if saved.get("rows"):
         state = _with_own_rows(run, state, saved["rows"], source.given.digest)
@@ -83,7 +89,7 @@ def restore(run: Run, saved: Stored) -> None:
     _require_sound(run, state, standard, basis)
 
     run.source = source
-    if standard is not None or run.source.backbone is not None:
+    if standard is not None or source.backbone is not None or base.levels:
         run.restandardise(standard)
     run.restore(state, basis=basis, seed=seed, idle_steps=idle_steps)
     run.fingerprint = Fingerprint(saved.get("backbone"))
@@ -139,6 +145,10 @@ def _source(run: Run, saved: Stored) -> Source:
         return run.source.read_as(columns)
     except ValueError as error:
         raise ValueError(f"the checkpoint is from another problem: {error}") from error
+
+
+def _smoothing(loss: Loss) -> Stored | None:
+    return {"width": loss.width, "tilts": loss.tilts} if isinstance(loss, Quantile) else None
 
 
 def _stored(value: Any, names: Mapping[type, str]) -> Any:

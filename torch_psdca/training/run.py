@@ -274,8 +274,6 @@ class Run:
         self.source = self.source.read_as(columns_of(model))
         self.writer = Writer(model, self.source.model_columns)
         standard = Standard.of(model)
-        if standard is not None and self.standard is not None:
-            standard = standard._replace(smoothing=self.standard.smoothing)
         self.restandardise(standard and standard.with_means_of(self.source.given, self.ranks))
         self.fingerprint = self._data_fingerprint
         self.basis = None

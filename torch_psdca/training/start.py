@@ -57,10 +57,9 @@ def choose(
     originals = total if rows.originals is None else origins.count(rows.originals, ranks)
     kinds = () if from_backbone else columns_of(model).kinds or ()
     levels = census(rows, kinds, ranks, model.particles.dtype)
-    if model.standardisation is not None:  # Otherwise only the number of rows matters.
+    if model.standardisation is not None or rows.loss.base.levels:  # Or only their number matters.
         most = most_rows(family.budget)
-        are_sparse = rows.inputs.is_sparse
-        if family.has_many_rows(total, originals, are_sparse) and not are_sparse:
+        if family.has_many_rows(rows, total, originals) and not rows.inputs.is_sparse:
             most = min(most, max(WIDE_SAMPLE // model.in_features, ROUGH_TRIAL_ROWS))
         taken = with_rarities(rows, sampled(rows, most, ranks), levels)
         rows = of_all_ranks(part_of(rows, taken), ranks)
@@ -75,7 +74,7 @@ def choose(
 
     def on_this_rank() -> Chosen:
         settings = selection.settings(lambda1, lambda2, kept)
-        return Chosen(settings, keeps_standard=_share_maps(settings.standard, kept))
+        return Chosen(settings, keeps_standard=settings.standard is kept)
 
     chosen = family.ranks.on_first(on_this_rank)
     if chosen.settings.standard is not None:
@@ -113,6 +112,9 @@ def start(
         kept=kept,
         from_backbone=source.backbone is not None,
     )
+    if settings.quantile is not None:
+        source = source.smoothed_as(settings.quantile)
+        rows = rows.with_loss(settings.quantile)
     starts_warm = warm_start and (kept is None or keeps_standard)
     run = Run(family, source, rows, settings.standard, seed=seed, starts_warm=starts_warm)
     run.assumptions.expects_fresh_start = warm_start
@@ -122,10 +124,6 @@ def start(
         lambdas = settings.lambda1, settings.lambda2
         run.state = replace(run.state, phase_state=settings.first_phase, lambdas=lambdas)
     return run, settings
-
-
-def _share_maps(first: Standard | None, second: Standard | None) -> bool:
-    return first is not None and second is not None and first.maps is second.maps
 
 
 def _make_room_for_encoding(family: Family, standard: Standard) -> None:

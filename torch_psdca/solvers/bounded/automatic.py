@@ -29,7 +29,8 @@ def scaled(
     deviation = WIDEST_PRIOR ** (min(2 * fit.crowding, 1) ** 2) if loss.real else 1
     noisiest = NOISIEST_LOGIT if loss.base.on_labels else NOISIEST * deviation
     scale = min(AMPLITUDES * fit.amplitude, noisiest * room * particles**0.5)
-    scale = max(scale, ROOM * fit.largest_prediction * room)  # R is such a neuron's bound too.
+    largest_prediction = float(fit.predictions.abs().max())
+    scale = max(scale, ROOM * largest_prediction * room)  # R is such a neuron's bound too.
     standard = standard.stretched(math.sqrt(ridge / fit.ridge))
     return standard.changed(deviation=deviation)._replace(scale=scale)
 

@@ -42,6 +42,7 @@ CROWDED_DECAY = 200.0  # It starts at this or more, for each direction that ther
 # more accuracy than they save time. Of the rows, so many must be originals.
 MANY_ROWS = 5000
 MANY_ORIGINALS = 1000
+MANY_FOR_QUANTILES = 1000  # Their optimum fits more noise, and held-out rows set their levels.
 # More held-out rows stop a run more surely, and teach it less.
 HELD_OUT = Proportional(0.08, least=400, most=10_000)
 

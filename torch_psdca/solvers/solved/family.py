@@ -181,14 +181,16 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
             return automatic.plan(fit, standard.scale, rows.total, least=1, most=most)
         return Start()
 
-    def has_many_rows(self, rows: int, originals: int, are_sparse: bool) -> bool:
+    def has_many_rows(self, rows: TrainingSet, total: int, originals: int) -> bool:
         options = self.options
         if options.held_out == 0 or options.particle_schedule is not None:
             return False
-        if are_sparse:  # In so many directions, the optimum's few particles are mostly noise.
+        if rows.inputs.is_sparse:  # In so many directions, the optimum is mostly noise.
             return True
+        if rows.loss.base.levels:
+            return originals >= automatic.MANY_FOR_QUANTILES
         # Draws teach what their original does not, and copies nothing.
-        distinct_rows = rows if options.draws else originals
+        distinct_rows = total if options.draws else originals
         return distinct_rows >= automatic.MANY_ROWS and originals >= automatic.MANY_ORIGINALS
 
     def data_identity(self, source: Source) -> int:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch_psdca.core.randomness import branch, normal
 from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.problem import require_sound
+from torch_psdca.solvers.solved.batches import quantiles
 from torch_psdca.solvers.solved.batches.chain import Chain
 from torch_psdca.solvers.solved.batches.network import Network, centred
 from torch_psdca.solvers.solved.batches.scoring import Verdict, judged, mean_over_ranks
@@ -38,7 +39,10 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
         draws = problem.prior_std * normal((count, directions), problem.like, epoch.generator)
         positions = functional.pad(draws, (width - directions, 2 * problem.hidden.outputs))
     network = Network.of(problem, positions)
-    network = centred(problem, network, problem.split.probe, FIRST_CENTRING_ROUNDS).network
+    probe = problem.split.probe
+    base = quantiles.eased(problem, network.predictions(problem, probe.inputs))
+    probe = probe._replace(loss=replace(probe.loss, base=base))
+    network = centred(problem, network, probe, FIRST_CENTRING_ROUNDS).network
     (positions,) = epoch.ranks.broadcast(network.positions())
     return replace(
         state,
@@ -67,12 +71,15 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
     probe = problem.split.probe
     old = Network.of(problem, last.best)
     old_predictions = old.predictions(problem, probe.inputs)
-    curvature = mean_over_ranks(problem, probe.loss.curvature(old_predictions))
+    base = quantiles.eased(problem, old_predictions)
+    eased = replace(problem, loss=replace(problem.loss, base=base))
+    eased_probe = probe._replace(loss=replace(probe.loss, base=base))
+    curvature = mean_over_ranks(problem, eased_probe.loss.curvature(old_predictions))
 
     duals = state.duals.clone()
-    chain = run_chain(replace(epoch, problem=problem), last, curvature, duals)
-    moving = centred(problem, chain.network.widened(problem), probe)
-    new = centred(problem, chain.mean.widened(problem), probe)
+    chain = run_chain(replace(epoch, problem=eased), last, curvature, duals)
+    moving = centred(problem, chain.network.widened(problem), eased_probe)
+    new = centred(problem, chain.mean.widened(problem), eased_probe)
     verdict = judged(problem, last, new.network, old, schedule, pace)
     kept_predictions = new.predictions if verdict.is_kept else old_predictions
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
+from torch_psdca.solvers.solved.batches import quantiles
 from torch_psdca.solvers.solved.batches.network import Network
 from torch_psdca.solvers.solved.batches.scoring import compared, held_out_error, mean_over_ranks
 from torch_psdca.solvers.solved.batches.state import Batching, Solved
@@ -51,9 +52,10 @@ class _Quadratic(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """A factor on the ridge, with the held-out rows' mean `loss` and `predictions` under it."""
+    """A factor on the ridge, its solution `z` without the held-out rows, and their scores."""
 
     tightening: float
+    z: Tensor
     loss: float
     predictions: Tensor
 
@@ -96,15 +98,18 @@ class _Solve:
         tried: list[_Choice] = []
         for tightening in TIGHTENINGS:
             step, _ = self._newton_step(training, hessian_times, self._start, tightening)
-            predictions = held_out.predictions(self._start + step)
+            z = self._start + step
+            predictions = held_out.predictions(z)
             loss = float(mean_over_ranks(problem, rows.loss.value(predictions)))
             if tried and not loss < tried[-1].loss:
                 break
-            tried.append(_Choice(tightening=tightening, loss=loss, predictions=predictions))
+            tried.append(_Choice(tightening=tightening, z=z, loss=loss, predictions=predictions))
         at_start = held_out.predictions(self._start)
         comparison = compared(problem, tried[-1].predictions, at_start)
         if not -comparison.gain < self.most_worsening * comparison.room:
-            return _Choice(tightening=1, loss=comparison.old_loss, predictions=at_start)
+            return _Choice(
+                tightening=1, z=self._start, loss=comparison.old_loss, predictions=at_start
+            )
         return tried[-1]
 
     def solution(self, tightening: float) -> tuple[Tensor, Tensor]:
@@ -125,6 +130,9 @@ class _Solve:
             here = there if length == 1 else self._pass(z, gram=None)
             last_fall = fall
         return z, here.predictions
+
+    def predictions(self, rows: Rows, z: Tensor) -> Tensor:
+        return Ridge(self._problem.on(rows), self._ridge.weights).predictions(z)
 
     def _pass(self, z: Tensor, gram: Tensor | None) -> _Quadratic:
         self.passes += 1
@@ -214,7 +222,8 @@ def solved(
         on_lambda1 = epoch.tuning.batches.last_warming * choice.tightening**LAMBDA_POWER
     length = (on_lambda1 / choice.tightening) ** 0.5
     output_weights = z[:-1] * (len(z[:-1]) / (problem.scale * length))
-    network = Network(length * network.hidden_weights, output_weights.to(problem.like), z[-1])
+    intercept = z[-1] + quantiles.shifts(problem, solve.predictions, choice.z, z)
+    network = Network(length * network.hidden_weights, output_weights.to(problem.like), intercept)
     (positions,) = epoch.ranks.broadcast(network.positions())
     return replace(
         state,
