@@ -241,10 +241,10 @@ def _columns(model: MeanFieldNet, rows: Inputs) -> Tensor:
     maps = model.standardisation
     if isinstance(rows, SparseRows):  # A rare column must not count as much as a common one.
         columns = torch.zeros(model.in_features, dtype=torch.int64, device="cpu")
-    elif maps is None or maps.encoding is None:
+    elif maps is None:
         columns = torch.arange(model.in_features, device="cpu")
     else:
-        columns = maps.encoding.columns().cpu()
+        columns = maps.owners().cpu()
     outputs = model.in_features + torch.arange(model.out_features, device="cpu")
     return torch.cat([columns, outputs])
 

@@ -6,26 +6,31 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
+from torch_psdca.core.sizes import at_once
 from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
-from torch_psdca.network import misuse
-from torch_psdca.network.neurons import NAMED, Neuron, evaluate, kind_of, resolve_neuron
-from torch_psdca.network.order import InOrder, in_order
-from torch_psdca.network.relevance import relevance
+from torch_psdca.network import contributions, folded, misuse, relevance
+from torch_psdca.network.folded import Folded, without_copies
+from torch_psdca.network.neurons import NAMED, BuiltIn, Neuron, evaluate, kind_of, resolve_neuron
+from torch_psdca.network.order import InOrder, in_order, ranks_of
 from torch_psdca.network.sequential import sequential
 from torch_psdca.network.sizing import default_particles
-from torch_psdca.network.standardisation import Standardisation
+from torch_psdca.network.standardisation import Standardisation, exact_dtype
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.frames import row_count
 
 # Rows × particles, or rows × inputs, in `forward`. Fewer take less memory, in more calls.
 EVALUATED_AT_ONCE = 2**24
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
+
+# Kept beside the models, so that no copy or pickle of one holds them.
+_SERVED: WeakKeyDictionary[nn.Module, tuple[list[Any], Folded]] = WeakKeyDictionary()
 
 
 class MeanFieldNet(nn.Module):
@@ -60,6 +65,7 @@ class MeanFieldNet(nn.Module):
     _is_copy = False  # A copy's particles may have been averaged since they were written.
     _lacks_backbone = False  # Its optimizer knows of no trainable layers before it.
     _awaits_step = False  # It has an optimizer, which has not yet written to it.
+    _is_served = False  # It is done training, in float32, and is asked again and again.
     _has_fixed_scale = False  # An optimizer chooses its standardisation, but not its scale.
 
     def __init__(
@@ -179,10 +185,43 @@ class MeanFieldNet(nn.Module):
             rows = dense(rows).nan_to_num().tanh()
         return maps.outputs(self._standard(rows, maps) + maps.intercept)
 
+    def to_tensor(self, x: Any) -> Tensor:
+        """A table as numbers, with text as codes, for `to_sequential()` and what it exports to.
+
+        It is in float64, which the codes need, if the model encodes its columns.
+        """
+        dtype = torch.float64 if self._columns.kinds else self.particles.dtype
+        return dense(as_rows(self, x)).to(dtype)
+
     def relevance(self) -> Tensor:
         """Each input column's share in the model, `[columns]`. The shares sum to 1."""
         maps = self.standardisation or self._blank_standardisation()
-        return relevance(self._standard, maps, self.in_features).to(self.particles)
+        neuron = kind_of(self.neuron)
+        changes = partial(relevance.of_any_network, self._standard)
+        if isinstance(neuron, BuiltIn):
+            changes = partial(relevance.of_built_in, neuron, *self._layers())
+        return relevance.relevance(changes, maps, self.in_features).to(self.particles)
+
+    @torch.no_grad()
+    def contributions(self, x: Any) -> Tensor:
+        """What each column adds to each row's outputs, `[rows, columns, outputs]`.
+
+        A row's contributions sum to its outputs minus one baseline, which all rows share.
+        """
+        neuron = kind_of(self.neuron).built_in("contributions")
+        maps = self.standardisation or self._blank_standardisation()
+        heads, gates = (layer.double() for layer in self._layers())
+        parts = []
+        for rows in as_rows(self, x).split(at_once(max(heads.shape) * self.out_features)):
+            inputs = dense(maps.inputs(rows)).double()
+            by_input = contributions.of_inputs(neuron, heads, gates, inputs)
+            by_column = by_input.new_zeros(len(rows), self.in_features, self.out_features)
+            parts.append(by_column.index_add_(1, maps.owners(), by_input))
+        found = torch.cat(parts)
+        if len(self._levels) > 1:
+            baseline = neuron.activate(heads[:, -1]) @ gates + maps.intercept
+            found = contributions.in_order(found, baseline, ranks_of(self._levels))
+        return (found * maps.output_spread).to(self.particles.dtype)
 
     def to_sequential(self) -> nn.Sequential:
         """The same function, as stock layers that share nothing with this model."""
@@ -193,6 +232,11 @@ class MeanFieldNet(nn.Module):
             last[:, -1] += self.standardisation.intercept.to(last)
         return stock_layers(self, heads, last)
 
+    def _layers(self) -> tuple[Tensor, Tensor]:
+        """A built-in neuron's w and b, and its gates times the weights and the scale."""
+        heads, gates = _split(self, self.particles.detach())
+        return without_copies(heads, gates * self.log_weights.detach().softmax(0)[:, None])
+
     def _standard(self, rows: Inputs, maps: Standardisation | None = None) -> Tensor:
         """The standardised outputs, without the intercept. With `maps`, the rows are still raw."""
         particles = self.particles
@@ -201,13 +245,38 @@ class MeanFieldNet(nn.Module):
         # A compiled graph must hold for every batch size, and torch.func refuses checkpointing.
         if _is_traced(values.view_as(values), particles, self.log_weights):
             return outputs(rows, particles, self.log_weights)
-        self._warn_of_misuse(values)
+        if not self._is_served:
+            self._warn_of_misuse(values)
+        if maps is not None and self._gains_by_folding(values, len(rows), maps):
+            with torch.inference_mode():  # It spares each operation a fifth of its overhead.
+                found = self._folded(maps)(rows.to(exact_dtype(rows.dtype, particles.dtype)))
+            return found.clone()
         length = max(1, EVALUATED_AT_ONCE // max(self.num_particles, dense_width(self, rows, maps)))
         if len(rows) <= length:
             return outputs(rows, particles, self.log_weights)
         # The backward pass makes each chunk's features again, or autograd would keep them all.
         chunk = partial(checkpoint, outputs, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([chunk(part, particles, self.log_weights) for part in rows.split(length)])
+
+    def _gains_by_folding(self, values: Tensor, rows: int, maps: Standardisation) -> bool:
+        needs_gradients = self.particles.requires_grad or values.requires_grad
+        if maps.encoding is None or (needs_gradients and torch.is_grad_enabled()):
+            return False
+        is_cast = torch.is_autocast_enabled(values.device.type)
+        is_plain = isinstance(self.neuron, BuiltIn) and not is_cast
+        return is_plain and (self._is_served or rows >= folded.FEWEST_ROWS)
+
+    def _folded(self, maps: Standardisation) -> Folded:
+        """One that is served keeps it, for as long as its particles stay."""
+        neuron = kind_of(self.neuron).built_in("folding")
+        if not self._is_served:
+            return Folded(maps, neuron, *self._layers(), self.particles.dtype)
+        tensors = self.particles, self.log_weights
+        key = [self.scale, maps, *((one.data_ptr(), one._version) for one in tensors)]
+        kept = _SERVED.get(self)
+        if kept is None or kept[0] != key:
+            kept = _SERVED[self] = key, Folded(maps, neuron, *self._layers(), torch.float32)
+        return kept[1]
 
     def _warn_of_misuse(self, rows: Tensor) -> None:
         if self._lacks_backbone and misuse.comes_from_parameters(rows):
@@ -320,7 +389,7 @@ def _can_hold(model: MeanFieldNet, particles: Tensor, is_encoded: bool) -> bool:
 
 def _is_traced(*tensors: Tensor) -> bool:
     """Whether a graph is being recorded, or any of these is inside a transform of `torch.func`."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[no-untyped-call]
         return True
     return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 
@@ -349,8 +418,11 @@ def dense_width(model: MeanFieldNet, rows: Inputs, maps: Standardisation | None)
 
 def built_in_layers(model: MeanFieldNet) -> tuple[Tensor, Tensor]:
     """Each particle's w and b, and its gates times the scale, in float64 on the CPU."""
+    return _split(model, model.particles.detach().cpu().double())
+
+
+def _split(model: MeanFieldNet, particles: Tensor) -> tuple[Tensor, Tensor]:
     neuron = kind_of(model.neuron).built_in("a form in stock layers")
-    particles = model.particles.detach().cpu().double()
     tail_width = neuron.num_parameters(0, model.out_features) - 1  # With no inputs, all but b.
     heads, tails = particles.tensor_split([particles.shape[1] - tail_width], 1)
     return heads, model.scale * neuron.gates(tails)
@@ -385,11 +457,20 @@ def columns_of(model: MeanFieldNet) -> Columns:
 
 
 def mark_written(model: MeanFieldNet, columns: Columns, levels: tuple[float, ...]) -> None:
-    """An optimizer has written the particles, which it trained on these columns for these levels."""
+    """An optimizer has written the particles, for these columns and any quantiles."""
     model._signature = misuse.signature(model.particles)
     model._columns = columns
     model._levels = levels
     model._awaits_step = False
+    model._is_served = False
+
+
+def for_serving(model: MeanFieldNet) -> MeanFieldNet:
+    """Frozen, in float64, where a row's prediction does not depend on the rows beside it."""
+    with torch.inference_mode(False):  # Only other tensors tell when they have been changed.
+        served = copy.deepcopy(model).cpu().double().requires_grad_(False)
+    served._is_served = True
+    return served
 
 
 def fix_scale(model: MeanFieldNet, scale: float | None) -> None:

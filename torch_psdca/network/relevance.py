@@ -1,40 +1,63 @@
 """How much each column matters to a model, from the model alone.
 
-Two rows are drawn from the columns' own distributions, which the standardisation knows. A column's
-share is the mean square change of the outputs when its cell moves from one row's to the other's.
-That is near to what shuffling the column in real rows would show.
+A column's share is the mean square change of the outputs when its cells are shuffled among rows
+like the training rows. Where the model holds no such rows, it draws the columns apart.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import Proportional
+from torch_psdca.core.sparse import dense
+from torch_psdca.network.neurons import BuiltIn
 from torch_psdca.network.standardisation import Standardisation
 from torch_psdca.tables.encoding import Encoding
 
 # The rows that are drawn for a column, by its share of all columns. More are steadier.
 DRAWN = Proportional(2**15, least=32, most=2048)
 
+# From two sets of standardised inputs and each column's places among them, to how the first's
+# outputs change as each column in turn takes the second's cells.
+Changes = Callable[[Tensor, Tensor, list[Tensor]], Iterator[Tensor]]
+
 
 @torch.no_grad()
-def relevance(network: Callable[[Tensor], Tensor], maps: Standardisation, columns: int) -> Tensor:
-    """`network` maps standardised inputs to outputs."""
+def relevance(changes: Changes, maps: Standardisation, columns: int) -> Tensor:
     generator = fixed_stream()
-    rows = DRAWN.count(1 / columns)
-    here = _drawn(maps, rows, generator)
-    there = _drawn(maps, rows, generator)
-    if maps.encoding is None:
-        owners = torch.arange(columns, device=here.device)
+    if maps.typical is None:
+        here = _drawn(maps, DRAWN.count(1 / columns), generator)
+        there = _drawn(maps, len(here), generator)
     else:
-        owners = maps.encoding.columns()
-    outputs = network(here)
-    changes = (network(there.where(owners == column, here)) - outputs for column in range(columns))
-    shares = torch.stack([change.square().sum() for change in changes])
+        here = dense(maps.inputs(maps.typical.view(torch.float64))).to(maps.input_factor)
+        there = here[torch.randperm(len(here), generator=generator, device="cpu")]
+    owners = maps.owners()
+    places = owners.argsort().split(owners.bincount(minlength=columns).tolist())
+    shares = torch.stack([change.square().sum() for change in changes(here, there, list(places))])
     shares = shares + torch.finfo(shares.dtype).tiny  # A constant model gives even shares.
     return shares / shares.sum()
+
+
+def of_any_network(
+    network: Callable[[Tensor], Tensor], here: Tensor, there: Tensor, places: list[Tensor]
+) -> Iterator[Tensor]:
+    outputs = network(here)
+    for own in places:
+        yield network(here.index_copy(1, own, there[:, own])) - outputs
+
+
+def of_built_in(
+    neuron: BuiltIn, heads: Tensor, gates: Tensor, here: Tensor, there: Tensor, places: list[Tensor]
+) -> Iterator[Tensor]:
+    """A column changes only its own terms of each w·x, so the others add nothing to its cost."""
+    weights = heads[:, :-1].T.contiguous()
+    sums = torch.addmm(heads[:, -1], here, weights)
+    outputs = neuron.activate(sums) @ gates
+    moves = (there - here).T.contiguous()
+    for own in places:
+        yield neuron.activate_(sums.addmm(moves[own].T, weights[own])) @ gates - outputs
 
 
 def _drawn(maps: Standardisation, rows: int, generator: torch.Generator) -> Tensor:

@@ -27,6 +27,8 @@ class Standardisation(nn.Module):
         output_weight: `[K]`, a factor on each output's loss.
         deviation: The prior's deviation that the model's scale suits, or 0 before it is filled.
         easing: The factor on the evidence's ridge that held-out rows chose.
+        typical: Made-up rows like the training rows, or None. They are the bits of float64 cells,
+            in integers, so that a change of dtype keeps their digits.
     """
 
     encoding: Encoding | None
@@ -41,6 +43,7 @@ class Standardisation(nn.Module):
     output_weight: Tensor
     deviation: Tensor
     easing: Tensor
+    typical: Tensor | None
 
     def __init__(self, in_features: int, out_features: int, like: Tensor) -> None:
         super().__init__()
@@ -50,6 +53,7 @@ class Standardisation(nn.Module):
         self.register_buffer("output_spread", like.new_ones(out_features))
         self.register_buffer("deviation", like.new_zeros(()))
         self._register_format_4()
+        self.register_buffer("typical", None)
 
     @staticmethod
     def of(state: Mapping[str, Tensor]) -> "Standardisation":
@@ -60,6 +64,8 @@ class Standardisation(nn.Module):
         means = _own_buffers(state, "encoding.means")
         if encoding:
             maps.encoding = Encoding(LevelMeans(**means) if means else None, **encoding)
+        if "typical" in state:
+            maps.typical = state["typical"].clone()
         maps.load_state_dict(maps.state_dict() | dict(state))
         return maps
 
@@ -82,12 +88,19 @@ class Standardisation(nn.Module):
         """Whether most columns are only scaled."""
         return self.encoding is None and 2 * len(self._shifted()) < len(self.input_factor)
 
-    def lookups(self, matrix: Tensor) -> Lookups:
+    def lookups(self, matrix: Tensor, table_dtype: torch.dtype | None = None) -> Lookups:
         """From extended cells to their standardised inputs, with a last 1, times the `matrix`."""
         assert self.encoding is not None, "only encoded inputs are lookups. They have no bounds"
         scaled = self.input_factor[:, None].double() * matrix[:-1]
         offset = matrix[-1] - self.input_centre.double().sum(0) @ scaled
-        return Lookups(self.encoding, scaled.to(matrix), offset.to(matrix))
+        dtype = table_dtype or matrix.dtype
+        return Lookups(self.encoding, scaled.to(matrix), offset.to(matrix), dtype)
+
+    def owners(self) -> Tensor:
+        """The column that each input comes from."""
+        if self.encoding is not None:
+            return self.encoding.columns()
+        return torch.arange(len(self.input_factor), device=self.input_factor.device)
 
     def outputs(self, standard: Tensor) -> Tensor:
         return self.output_centre + self.output_spread * standard
@@ -100,6 +113,8 @@ class Standardisation(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "easing" not in self._buffers:
             self._register_format_4()
+        if "typical" not in self._buffers:
+            self.register_buffer("typical", None)
 
     def _shifted(self) -> Tensor:
         """The columns that are centred or bounded."""

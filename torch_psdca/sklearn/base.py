@@ -19,7 +19,7 @@ from torch_psdca.arguments import count, non_negative, positive
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.sparse import is_sparse
 from torch_psdca.data.arrays import sample_weights
-from torch_psdca.network.model import MeanFieldNet, columns_of, fix_scale
+from torch_psdca.network.model import MeanFieldNet, columns_of, fix_scale, for_serving
 from torch_psdca.network.neurons import Neuron, kind_of
 from torch_psdca.optimizer import PSDCA, so_far, with_options
 from torch_psdca.sklearn.migrations import migrated
@@ -172,7 +172,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _inputs(self, X: Any) -> Any:
         """For the fitted model."""
-        check_is_fitted(self, "model_")
+        if "model_" not in vars(self):  # It takes a twentieth of a row's prediction to say so.
+            check_is_fitted(self, "model_")
         return self._table(X, columns_of(self.model_).kinds is not None, reset=False)
 
     def _table(self, X: Any, is_encoded: bool, reset: bool) -> Any:
@@ -254,8 +255,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _keep(self, optimizer: PSDCA, rows: Rows, result: FitResult, further: Further) -> None:
         """All attributes are made first, so that none is of another fit than the rest."""
-        # In float64 a row's prediction does not depend on the rows that it is batched with.
-        model = optimizer.gather().cpu().double().requires_grad_(False)
+        model = for_serving(optimizer.gather())
         attributes = further(optimizer, model) | {
             "model_": model,
             "scale_": model.scale,

@@ -270,9 +270,11 @@ class MeanFieldClassifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def _logits(self, X: Any) -> torch.Tensor:
         """A class with no weight keeps its column, at a probability of 0."""
         inputs = self._inputs(X)
-        outputs = self.model_(inputs)
+        outputs: torch.Tensor = self.model_(inputs)
         if outputs.shape[1] == 1:  # It is the second class's logit against the first.
             outputs = functional.pad(outputs, (1, 0))
+        if outputs.shape[1] == len(self.classes_):
+            return outputs
         logits = np.full((len(outputs), len(self.classes_)), -np.inf)
         logits[:, self._weighted] = outputs.numpy()
         return torch.from_numpy(logits)

@@ -16,7 +16,16 @@ from torch import Tensor
 from torch_psdca.core.sparse import FEWEST_SPARSE, SparseRows, is_sparse
 from torch_psdca.tables import cells
 from torch_psdca.tables.cells import Spelling
-from torch_psdca.tables.frames import Array, Column, Names, Table, column_names, is_frame, table_of
+from torch_psdca.tables.frames import (
+    Array,
+    CellError,
+    Column,
+    Names,
+    Table,
+    column_names,
+    is_frame,
+    table_of,
+)
 from torch_psdca.tables.kinds import EXACT_UP_TO, ColumnKind, decided
 from torch_psdca.tables.tensors import as_sparse_rows, as_tensor, require_same_columns
 from torch_psdca.tables.vocabulary import LEAST_CODE, Vocabulary
@@ -92,7 +101,10 @@ class Columns(_Stored):
         elif not (self._texts or any(self._offsets)) and _holds_floats(x):
             values = as_tensor(x, name)
         else:
-            values = self._of_table(self._checked(table_of(x, with_dtypes=False), name))
+            try:
+                values = self._of_table(self._checked(table_of(x, with_dtypes=False), name))
+            except CellError as error:
+                raise CellError(f"in {name}, {error}") from error
         self._refuse_infinity(values, name)
         return values
 
@@ -190,7 +202,7 @@ class Columns(_Stored):
         return rows
 
     def _refuse_infinity(self, values: Tensor, name: str) -> None:
-        if values.ndim < 2:
+        if values.ndim < 2 or math.isfinite(values.nansum()):  # The sum is quicker than the search.
             return
         is_infinite = values.isinf()
         if is_infinite.any():

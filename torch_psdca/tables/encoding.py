@@ -1,14 +1,11 @@
 """Turns a table's cells into a neuron's inputs. It is all tensor operations, so it exports."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_psdca.tables.levels import LevelMeans
-
-# Beyond so many spreads a number counts by its logarithm, which tames heavy tails.
-LINEAR_WITHIN = 3.0
 
 
 class Time(NamedTuple):
@@ -36,23 +33,24 @@ class Encoding(nn.Module):
         level_column: For each level, with the hash of its text in `level_code`.
     """
 
-    means: LevelMeans | None
     number_column: Tensor
     period: Tensor
     centre: Tensor
     factor: Tensor
-    ceiling: Tensor | None
-    recent: Tensor | None
     ramp_number: Tensor
     ramp_start: Tensor
     ramp_slope: Tensor
     flag_column: Tensor
     level_column: Tensor
     level_code: Tensor
+    if TYPE_CHECKING:  # TorchScript would take these for the values' types, and refuse them.
+        means: LevelMeans | None
+        ceiling: Tensor | None
+        recent: Tensor | None
 
     def __init__(self, means: LevelMeans | None = None, **buffers: Tensor) -> None:
         super().__init__()
-        self.register_module("means", means)
+        self.means = means
         self._register_no_ceiling()
         for name, values in buffers.items():
             self.register_buffer(name, values.clone())
@@ -64,13 +62,15 @@ class Encoding(nn.Module):
 
     def numbers(self, cells: Tensor) -> Tensor:
         """Of extended cells, standardised."""
-        values = cells[:, self.number_column]
+        values = cells.index_select(1, self.number_column)
         if len(self.period):
             values = values.where(self.period == 0, values % self.period.clamp(min=1))
         values = ((values - self.centre[0] - self.centre[1]) * self.factor).to(self.factor.dtype)
         return values.masked_fill(values.isnan(), 0)
 
     def forward(self, cells: Tensor) -> Tensor:
+        if cells.dtype != torch.float64 and (len(self.level_code) > 0 or self.means is not None):
+            raise ValueError("the codes of texts need float64. Pass what model.to_tensor gives")
         return self.inputs(self.extended(cells))
 
     def inputs(self, cells: Tensor) -> Tensor:
@@ -122,8 +122,8 @@ class Encoding(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "means" not in self._modules:  # Format 4 had none.
-            self.register_module("means", None)
+        if "ceiling" not in self._buffers:  # Format 4 had none, and no means.
+            self.means = None
             self._register_no_ceiling()
 
     def _register_no_ceiling(self) -> None:
@@ -131,6 +131,7 @@ class Encoding(nn.Module):
         self.register_buffer("recent", None)
 
 
-def damped(values: Tensor) -> Tensor:
-    near = values.clamp(-LINEAR_WITHIN, LINEAR_WITHIN)
+def damped(values: Tensor, linear_within: float = 3.0) -> Tensor:
+    """Beyond so many spreads a number counts by its logarithm, which tames heavy tails."""
+    near = values.clamp(-linear_within, linear_within)
     return near + values.sign() * (values - near).abs().log1p()

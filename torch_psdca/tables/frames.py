@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe
+from narwhals.dependencies import is_into_dataframe, is_pandas_dataframe
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -79,11 +79,13 @@ class Table(NamedTuple):
 
 
 def is_frame(x: Any) -> bool:
-    return is_into_dataframe(x)
+    return is_pandas_dataframe(x) or is_into_dataframe(x)
 
 
 def column_names(x: Any) -> Names:
     """Those of a data frame."""
+    if is_pandas_dataframe(x):  # Wrapping it would take a tenth of a row's prediction.
+        return _names(x.columns.tolist())
     return _names(_frame(x).columns) if is_frame(x) else None
 
 
@@ -101,12 +103,11 @@ def sliced(x: Any, rows: slice) -> Any:
 def table_of(x: Any, with_dtypes: bool = True) -> Table:
     """Without dtypes a few rows are read faster, but no column says that it is categorical."""
     if is_frame(x):
-        frame = _frame(x)
         if with_dtypes or not 0 < len(x) <= FEW_ROWS:
-            return Table(_names(frame.columns), [_of_series(one) for one in frame.iter_columns()])
-        # pandas would make a Series of each column on the way to its rows.
-        rows = x.to_numpy(object).tolist() if frame.implementation.is_pandas() else frame.rows()
-        return _of_rows(rows, _names(frame.columns))
+            return Table(column_names(x), [_of_series(one) for one in _frame(x).iter_columns()])
+        # On the way to its rows, narwhals would have pandas make a Series of each column.
+        rows = x.to_numpy(object).tolist() if is_pandas_dataframe(x) else _frame(x).rows()
+        return _of_rows(rows, column_names(x))
     if isinstance(x, Mapping):
         return _of_columns(_names(x), list(x.values()))._replace(is_keyed=True)
     if isinstance(x, Sequence) and len(x) and isinstance(x[0], Mapping):
@@ -159,8 +160,11 @@ def _of_series(series: nw.Series[Any]) -> Column:
 
 
 def _of_objects(cells: list[Any], label: str) -> Column:
-    if set(map(type, cells)) <= {float, type(None)}:
+    types = set(map(type, cells))
+    if types <= {float, type(None)}:
         return Column(label, np.array(cells, float))
+    if types == {int} and max(map(abs, cells)) < 2**63:
+        return Column(label, np.array(cells, np.int64))
     return Column(label, cells)
 
 

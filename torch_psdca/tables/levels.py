@@ -6,16 +6,35 @@ from torch import Tensor, nn
 CODE_BITS = 48  # Of a text's hash. Float64 holds them exactly.
 
 
-def level_keys(slots: Tensor | int, codes: Tensor) -> Tensor:
+def level_keys(slots: Tensor, codes: Tensor) -> Tensor:
     """One number for a level's code and its column's slot. A missing cell gets no level's."""
-    return (slots << CODE_BITS) + codes.nan_to_num(-(2.0**62)).long()
+    codes_a_slot = 281_474_976_710_656  # 2**CODE_BITS. TorchScript reads no global.
+    return slots * codes_a_slot + codes.long().masked_fill(codes.isnan(), -(codes_a_slot << 14))
 
 
 def places_among(sorted_keys: Tensor, keys: Tensor) -> Tensor:
     """Where each key stands, or one past the end if it does not."""
     count = len(sorted_keys)
-    places = torch.searchsorted(sorted_keys, keys.contiguous()).clamp(max=count - 1)
-    return places.where(sorted_keys[places] == keys, count)
+    places = _searched(sorted_keys, keys)
+    return places.masked_fill(sorted_keys[places] != keys, count)
+
+
+def _searched(sorted_keys: Tensor, keys: Tensor) -> Tensor:
+    # TorchScript skips a branch only under this very test.
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.compiler.is_exporting():
+            return _bisected(sorted_keys, keys)
+    return torch.searchsorted(sorted_keys, keys.contiguous()).clamp(max=len(sorted_keys) - 1)
+
+
+def _bisected(sorted_keys: Tensor, keys: Tensor) -> Tensor:
+    """The last place that holds no larger key. ONNX has no search of its own."""
+    count = len(sorted_keys)
+    places = torch.zeros_like(keys)
+    for bit in reversed(range(count.bit_length())):
+        further = (places + 2**bit).clamp(max=count - 1)
+        places = further.where(sorted_keys[further] <= keys, places)
+    return places
 
 
 class LevelMeans(nn.Module):

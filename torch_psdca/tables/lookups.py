@@ -1,8 +1,10 @@
 """The product of a table's encoded inputs and a matrix, without building those inputs.
 
-All the ramps of a number add up to two rows of a table: the sum over the ramps that are fully
-risen, and a share of the one that is rising. A column's levels add up to one row.
+All the ramps of a number add up to a blend of two rows of a table: the sums up to the ramp that is
+rising, without it and with it. A column's levels add up to one row.
 """
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,64 +18,84 @@ from torch_psdca.tables.levels import level_keys, places_among
 class Lookups:
     """Maps extended cells to `offset` + their inputs · `matrix`, which is `[inputs, width]`."""
 
-    def __init__(self, encoding: Encoding, matrix: Tensor, offset: Tensor) -> None:
+    def __init__(
+        self, encoding: Encoding, matrix: Tensor, offset: Tensor, table_dtype: torch.dtype
+    ) -> None:
         self._encoding = encoding
         self._matrix = matrix
         self._offset = offset
         kinds = encoding.factor, encoding.ramp_number, encoding.flag_column, encoding.level_code
         of_numbers, of_ramps, of_flags, of_levels = matrix.split([len(kind) for kind in kinds])
-        self._of_numbers_and_flags = torch.cat([of_numbers, of_flags])
+        self._of_plain = torch.cat([of_numbers, of_flags, offset[None]])
 
         self._ramped, counts = encoding.ramp_number.unique_consecutive(return_counts=True)
         self._first_ramps = counts.cumsum(0) - counts
         starts = encoding.ramp_start.split(counts.tolist() or [0])
-        self._starts = pad_sequence(list(starts), batch_first=True, padding_value=torch.inf)
-        sums_before = of_ramps.double().cumsum(0) - of_ramps
-        of_risen = sums_before - sums_before[self._first_ramps.repeat_interleave(counts)]
+        later_starts = [of_number[1:] for of_number in starts]
+        self._later_starts = pad_sequence(later_starts, batch_first=True, padding_value=torch.inf)
+        self._ramps_to_slots = torch.arange(len(counts), device=counts.device)
+        by_number = of_ramps.split(counts.tolist()) if len(counts) else ()
+        sums = [functional.pad(own.double().cumsum(0), (0, 0, 1, 0)) for own in by_number]
+        self._first_level = sum(map(len, sums))
 
         self._text_columns = encoding.level_column.unique()
         self._level_keys, order = level_keys(encoding.level_column, encoding.level_code).sort()
         of_no_level = matrix.new_zeros(1, matrix.shape[1])
-        self._table = torch.cat([of_risen.to(matrix), of_ramps, of_levels[order], of_no_level])
+        table = torch.cat([*sums, of_levels[order], of_no_level])
+        self._table = table.to(table_dtype).contiguous()
 
     def __call__(self, cells: Tensor) -> Tensor:
-        encoding = self._encoding
-        values = encoding.numbers(cells)
-        products = self._looked_up(cells, values)
-        if encoding.ceiling is not None:  # Beyond it a date's ramps no longer rise in turn.
-            later = (values > encoding.ceiling).any(1).nonzero()[:, 0]
-            inputs = encoding.inputs(cells[later]).to(self._matrix)
-            products[later] = torch.addmm(self._offset, inputs, self._matrix)
+        (products,) = self.in_parts(cells, max(len(cells), 1))
         return products
 
-    def _looked_up(self, cells: Tensor, values: Tensor) -> Tensor:
+    def in_parts(self, cells: Tensor, length: int) -> Iterator[Tensor]:
+        """For so many rows at a time."""
         encoding = self._encoding
-        flags = cells[:, encoding.flag_column].isnan().to(values.dtype)
-        plain = torch.cat([damped(values), flags], 1).to(self._table)
-        products = torch.addmm(self._offset, plain, self._of_numbers_and_flags)
+        values = encoding.numbers(cells)
+        plain = self._plain(cells, values)
+        slots, shares = self._slots(cells, values)
+        # Beyond its ceiling a date's ramps no longer rise in turn.
+        is_later = None if encoding.ceiling is None else (values > encoding.ceiling).any(1)
+        for start in range(0, max(len(cells), 1), length):
+            rows = slice(start, start + length)
+            if slots.shape[1]:
+                looked_up = functional.embedding_bag(
+                    slots[rows], self._table, mode="sum", per_sample_weights=shares[rows]
+                )
+                products = looked_up.to(plain.dtype).addmm_(plain[rows], self._of_plain)
+            else:
+                products = plain[rows] @ self._of_plain
+            if is_later is not None and is_later[rows].any():
+                inputs = encoding.inputs(cells[rows][is_later[rows]]).to(plain.dtype)
+                products[is_later[rows]] = torch.addmm(self._offset, inputs, self._matrix)
+            yield products
 
+    def _plain(self, cells: Tensor, values: Tensor) -> Tensor:
+        """The numbers, the flags and a 1."""
+        parts = [damped(values)]
+        if len(self._encoding.flag_column):
+            parts.append(cells.index_select(1, self._encoding.flag_column).isnan())
+        return torch.cat([*parts, values.new_ones(len(values), 1)], 1).to(self._matrix.dtype)
+
+    def _slots(self, cells: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's rows of the table, and the share of each."""
         slots = []
         shares = []
-        ramp_count = len(encoding.ramp_number)
-        if ramp_count:
-            ramps, rises = self._rising(values[:, self._ramped])
-            slots += [ramps, ramp_count + ramps]
-            shares += [torch.ones_like(rises), rises]
+        if self._first_level:
+            ramps, rises = self._rising(values.index_select(1, self._ramped))
+            before = ramps + self._ramps_to_slots  # Each number has one sum more than ramps.
+            slots += [before, before + 1]
+            shares += [1 - rises, rises]
         if len(self._text_columns):
-            keys = level_keys(self._text_columns, cells[:, self._text_columns])
-            slots.append(2 * ramp_count + places_among(self._level_keys, keys))
+            keys = level_keys(self._text_columns, cells.index_select(1, self._text_columns))
+            slots.append(places_among(self._level_keys, keys) + self._first_level)
             shares.append(values.new_ones(keys.shape))
         if not slots:
-            return products
-        weights = torch.cat(shares, 1).to(self._table)
-        looked_up = functional.embedding_bag(
-            torch.cat(slots, 1), self._table, mode="sum", per_sample_weights=weights
-        )
-        return products.add_(looked_up)
+            return values[:, :0], values[:, :0]
+        return torch.cat(slots, 1), torch.cat(shares, 1).to(self._table.dtype)
 
     def _rising(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """For each value the last ramp that starts under it, or the first, and how far it is up."""
-        started = torch.searchsorted(self._starts, values.T.contiguous()).T
-        ramps = self._first_ramps + (started - 1).clamp(min=0)
-        rises = (values - self._encoding.ramp_start[ramps]) * self._encoding.ramp_slope[ramps]
-        return ramps, rises.clamp(0, 1)
+        ramps = torch.searchsorted(self._later_starts, values.T.contiguous()).T + self._first_ramps
+        starts = self._encoding.ramp_start.take(ramps)
+        return ramps, (values - starts).mul_(self._encoding.ramp_slope.take(ramps)).clamp_(0, 1)

@@ -1,0 +1,53 @@
+"""A table's network with its standardisation folded into lookups, to predict with no gradients."""
+
+import torch
+from torch import Tensor
+
+from torch_psdca.core.sparse import Inputs, dense
+from torch_psdca.network.neurons import BuiltIn
+from torch_psdca.network.standardisation import Standardisation
+
+FEWEST_ROWS = 512  # From so many on, folding takes less time than it saves.
+CELLS = 2**16  # Are encoded at once. More take fewer operations, and more memory.
+ACTIVATIONS = 2**16  # At once, so that they stay in the cache.
+
+
+class Folded:
+    """Maps cells to the standardised outputs, without the intercept.
+
+    A row's lookups are summed in the order of its columns, whichever rows come with it. So tables
+    in a narrower `table_dtype` than the weights' change every batch alike.
+    """
+
+    def __init__(
+        self,
+        maps: Standardisation,
+        neuron: BuiltIn,
+        heads: Tensor,
+        gates: Tensor,
+        table_dtype: torch.dtype,
+    ) -> None:
+        """`heads` are w and b, `[M, d + 1]`. `gates`, `[M, K]`, include the weights and R."""
+        assert maps.encoding is not None, "only encoded inputs are lookups"
+        self._encoding = maps.encoding
+        self._neuron = neuron
+        self._rows_encoded = max(CELLS // max(len(maps.encoding.factor), 1), FEWEST_ROWS)
+        self._gates = gates
+        self._lookups = maps.lookups(heads.T, table_dtype)
+
+    def __call__(self, cells: Inputs) -> Tensor:
+        if len(cells) > self._rows_encoded:
+            return torch.cat([self(part) for part in cells.split(self._rows_encoded)])
+        length = max(ACTIVATIONS // len(self._gates), 1)
+        sums = self._lookups.in_parts(self._encoding.extended(dense(cells)), length)
+        return torch.cat([self._neuron.activate_(part) @ self._gates for part in sums])
+
+
+def without_copies(heads: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    """While fewer particles are active than a model holds, its rows repeat them in turn."""
+    repeats = (heads == heads[0]).all(1).nonzero()[1:, 0].tolist()
+    period = repeats[0] if repeats else len(heads)
+    if not torch.equal(heads[period:], heads[: len(heads) - period]):
+        return heads, gates
+    places = torch.arange(len(heads), device=heads.device) % period
+    return heads[:period], torch.zeros_like(gates[:period]).index_add_(0, places, gates)
