@@ -22,7 +22,7 @@ def lightgbm(task: Task) -> Score:
     """It adds up to 2,000 trees at a rate of 0.05, until 50 in a row gain nothing on a tenth."""
     import lightgbm
 
-    both = pd.concat([task.x, task.x_test]).rename(columns=str).apply(_for_trees)
+    both = pd.concat([task.x, task.x_test]).rename(columns=str).apply(for_trees)
     x = both[: len(task.y)]
     held = len(x) // 10
     kind = lightgbm.LGBMClassifier if task.has_labels else lightgbm.LGBMRegressor
@@ -92,7 +92,7 @@ def _on_synthetic(method, rows: int, options: dict) -> Score:
     return method(tables.synthetic(rows), **options)
 
 
-def _for_trees(column: pd.Series) -> pd.Series:
+def for_trees(column: pd.Series) -> pd.Series:
     if pd.api.types.is_datetime64_any_dtype(column):
         return (column - pd.Timestamp(0)) / pd.Timedelta(days=1)
     if pd.api.types.is_numeric_dtype(column):

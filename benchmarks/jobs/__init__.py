@@ -1,0 +1,1 @@
+"""Jobs on tables beyond shuffled rows with a real target, each beside its rival."""
