@@ -102,7 +102,7 @@ class Standard(NamedTuple):
         return self._replace(maps=maps, means_by_fold=found.by_fold)
 
     def apply(self, rows: TrainingSet, training: bool = True) -> TrainingSet:
-        """A run of format 3 or 4 draws in the outliers among the targets of `training` rows."""
+        """The targets of `training` rows are drawn in to any bound."""
         return replace(
             rows, inputs=self.inputs(rows, training), loss=self.loss(rows.loss, training)
         )

@@ -12,6 +12,7 @@ from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import encoding_for
 from torch_psdca.losses import RowLoss
+from torch_psdca.losses.regression import Huber
 from torch_psdca.network.standardisation import Standardisation, two_parts
 from torch_psdca.solvers.automatic import ROOM
 
@@ -146,6 +147,9 @@ def _factor(units: Tensor, varying: Tensor) -> Tensor:
 def _for_real_targets(standard: Standard, rows: TrainingSet, outputs: int) -> Standard:
     found = spread_of_targets(rows)
     standard = standard.changed(output_centre=found.centre, output_spread=found.spread)
+    if isinstance(rows.loss.base, Huber):  # Its pull on an outlier would never end.
+        bound = (ROOM * found.farthest / found.spread).where(found.has_outliers, math.inf)
+        standard = standard.changed(target_bound=bound)
     if rows.loss.base.users:  # It may weigh the targets unevenly.
         shift = found.spread * best_constant(standard.loss(rows.loss), outputs)
         standard = standard.changed(output_centre=found.centre + shift)

@@ -57,13 +57,10 @@ class Effort(NamedTuple):
     even_share: float
 
     @staticmethod
-    def for_few_rows(columns: int, on_labels: bool) -> "Effort":
-        """An even share has useless columns fitted too, so beyond a few it falls as their square.
-
-        For labels it stays, since their quadratic form misses more.
-        """
+    def for_few_rows(columns: int) -> "Effort":
+        """An even share has useless columns fitted too, so beyond a few it falls as a square."""
         few_columns = 8
-        fade = 1 if on_labels else min(few_columns / columns, 1) ** 2
+        fade = min(few_columns / columns, 1) ** 2
         return Effort(steps=30, rate=0.3, particles=TRIAL_PARTICLES, even_share=0.05 * fade)
 
     @staticmethod

@@ -389,7 +389,7 @@ def _can_hold(model: MeanFieldNet, particles: Tensor, is_encoded: bool) -> bool:
 
 def _is_traced(*tensors: Tensor) -> bool:
     """Whether a graph is being recorded, or any of these is inside a transform of `torch.func`."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     return any(torch.func.debug_unwrap(tensor, recurse=False) is not tensor for tensor in tensors)
 

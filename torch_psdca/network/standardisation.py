@@ -23,7 +23,7 @@ class Standardisation(nn.Module):
         input_factor: `[d]`. It is 0 for a column that never varied.
         input_spread: `[d]`, that of the standardised inputs.
         intercept: `[K]`, of the standardised outputs. Only solved output weights have one.
-        target_bound: `[K]`. Formats 3 and 4 drew outliers among the standardised targets in to it.
+        target_bound: `[K]`. Huber's loss pulls towards a standardised outlier only this far.
         output_weight: `[K]`, a factor on each output's loss.
         deviation: The prior's deviation that the model's scale suits, or 0 before it is filled.
         easing: The factor on the evidence's ridge that held-out rows chose.
