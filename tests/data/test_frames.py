@@ -30,7 +30,7 @@ def table(rows, seed):
     )
     x.loc[random.random(rows) < 0.2, "income"] = np.nan
     y = 2 * (x["size"] > 0.3) + x["city"].map(EFFECTS) + x["member"] + 1.5 * x["income"].isna()
-    return x, y + 2 * (x["day"].dt.dayofweek >= 5) + 0.1 * random.normal(size=rows)
+    return x, y + 2 * (x["day"].dt.day_of_week >= 5) + 0.1 * random.normal(size=rows)
 
 
 def trained(x, y):

@@ -14,6 +14,7 @@ import torch
 
 from tests.support import assert_same_bits
 from torch_psdca.tables.columns import Columns
+from torch_psdca.tables.targets import without_text
 
 RANDOM = np.random.default_rng(0)
 AMOUNTS = (RANDOM.normal(size=200) * 3000).round(2)
@@ -151,7 +152,7 @@ def test_long_integers_stay_distinct(x):
         (["01", "02", "2A"], [1, 2]),
         (["01", "02", "2A"], [1.0, 2.0]),
         (["Oslo", "Köln"], [" OSLO\u00a0", "Ko\u0308ln"]),
-        (["oslo", "Oslo", "Oslo"], ["oslo", "Oslo"]),
+        (["oslo", "Oslo"] * 2, ["oslo", "Oslo"]),
         (["a\ud800", "a?"], ["a\ud800", "a?"]),
     ],
 )
@@ -159,6 +160,18 @@ def test_a_level_matches_exactly_or_else_in_another_form(levels, later):
     trained = frame(levels, object)
     assert len(read(trained).unique()) == len(set(levels))
     assert_same(read(frame(later, object), trained), read(trained)[:2])
+
+
+def test_a_level_that_is_spelt_otherwise_just_once_is_that_level():
+    assert_same(
+        read(frame(["Oslo", "OSLO ", "Oslo", "Lima"])), read(frame(["Oslo"] * 3 + ["Lima"]))
+    )
+
+
+def test_targets_are_read_as_cells_are():
+    assert without_text(pd.Series(["18,5", "1.200,0"])).tolist() == [18.5, 1200]
+    with pytest.raises(ValueError, match="y should hold numbers, but has 'many'"):
+        without_text(pd.Series([*map(str, AMOUNTS), "many"]))
 
 
 def test_a_categorical_of_digits_is_levels_in_every_library_and_container():

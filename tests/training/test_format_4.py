@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import distributed as dist
 
-from tests.fixtures.cases import FORMAT_4, TWO_RANKS, frame
+from tests.fixtures.cases import FORMAT_4, TWO_RANKS, frame, table_of_format_4
 from tests.support import assert_same_bits, fit_briefly, on_two_ranks, rms
 from tests.training.test_released_files import EXPECTED, FOLDER, assert_within_noise, unpickled
-from torch_psdca import MeanFieldNet
+from torch_psdca import PSDCA, MeanFieldNet
 
 RELEASE = "4a72039"
 KNOWN = EXPECTED[RELEASE]
@@ -140,3 +140,18 @@ def test_a_pickled_estimator_predicts_as_it_did_and_goes_on_warm(name):
     estimator.set_params(warm_start=True).fit(x, known["y"].numpy())
     assert estimator.score(x, known["y"].numpy()) > score - 0.05
     assert repr(estimator.model_.neuron) == neuron
+
+
+def test_a_checkpoint_resumes_on_a_table_that_is_now_read_otherwise():
+    """The release took times to UTC, and any text with a word or a date in it for levels."""
+    x, y = table_of_format_4()
+    saved = known = torch.load(FOLDER / RELEASE / "reread.pt")
+    for _ in range(2):  # The second time from what today's release stores of that run.
+        model = MeanFieldNet.for_data(x, num_particles=16)
+        optimizer = PSDCA(model, (x, y), loss="squared", seed=0)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        torch.testing.assert_close(model(x), known["predictions"])
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    optimizer.step()
+    assert rms(model(x) - known["predictions"]) < 0.3 * y.std()

@@ -21,6 +21,7 @@ from torch_psdca.data.generators import generators_restored
 from torch_psdca.data.indices import dataset_indices
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.frames import Names, column_names, is_frame, sliced
+from torch_psdca.tables.targets import without_text
 from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
 
 BATCH = 256  # The rows that a user's code gets at once, unless a loader says otherwise.
@@ -114,7 +115,7 @@ class Reader:
         table = None if columns.kinds is None or isinstance(x, Tensor) else x
         if not hasattr(x, "shape"):
             x = columns.codes(x, "x")
-        targets = as_tensor(y, "y")
+        targets = as_tensor(without_text(y), "y")
         if not x.shape or not targets.ndim:
             raise ValueError("x and y must each have one entry a row, not a single number")
         rows = x.shape[0]

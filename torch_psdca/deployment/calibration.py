@@ -29,6 +29,8 @@ from torch_psdca.training.run import Hyperparameters, Run
 FEWEST_ROWS = 10  # With fewer, not even the largest residual covers that share.
 # Where held-out rows have given the size of the noise, so many rows give the band its shape.
 SHAPING_ROWS = 2500
+MANY_GROUPS = 250  # With fewer, those that were held out say too little, and all take turns.
+STUDENT = 2.5  # Over the degrees of freedom, about what the square of a 95% quantile grows by.
 # The variance rests on so many particles, over √K. More resolve more directions, in a module that
 # grows with their square.
 PARTICLES = 512
@@ -83,6 +85,8 @@ def predictive(
     held_out_error = run.solver.held_out_error(run.state)
     if held_out_error is not None:
         sample = part_of(sample, evenly_spaced(len(sample), SHAPING_ROWS))
+    if sample.groups is not None and len(sample.groups.unique()) < MANY_GROUPS:
+        held_out_error = None
     merged = with_copies_merged(sample)
     rows = _Scored.of(merged, run, model, were_trained_on=True)
     # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
@@ -126,6 +130,8 @@ def predictive(
 def _widen_for_groups(result: Predictive, rows: _Scored, raw: TrainingSet) -> None:
     """So far the band is for new rows of the groups that the model knows."""
     excess = Backtest(rows.inputs, rows.targets, raw.shares).excess_of_groups(raw.origins)
+    groups = len(raw.origins.unique())
+    excess = excess * (1 + STUDENT / max(groups - 1, 1))
     factor = (1 + (excess / _mean_variance(result, rows)).nan_to_num(0, 0)).sqrt()
     result.noise.mul_(factor.to(result.noise))
 

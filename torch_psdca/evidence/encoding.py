@@ -45,6 +45,9 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: 
         centre = found.centre
         factor = found.spread.reciprocal().where(found.spread > 0, 0)
     ramps = _ramps(((values - centre) * factor)[:, :may_have_ramps])
+    is_flagged = cells.isnan().any(0)
+    if not (numbers or len(levels.codes)):  # A model of identifiers alone is a constant.
+        is_flagged[0] = True
     return Encoding(
         means=levels.means and levels.means.means,
         number_column=columns,
@@ -54,7 +57,7 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: 
         ramp_number=ramps.number,
         ramp_start=ramps.start,
         ramp_slope=1 / (ramps.stop - ramps.start),
-        flag_column=cells.isnan().any(0).nonzero()[:, 0],
+        flag_column=is_flagged.nonzero()[:, 0],
         level_column=levels.columns,
         level_code=levels.codes,
     )

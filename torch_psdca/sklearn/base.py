@@ -24,6 +24,7 @@ from torch_psdca.network.neurons import Neuron, kind_of
 from torch_psdca.optimizer import PSDCA, so_far, with_options
 from torch_psdca.sklearn.migrations import migrated
 from torch_psdca.tables.frames import Names, column_names, is_frame, row_count, table_of
+from torch_psdca.tables.targets import without_text
 from torch_psdca.tables.tensors import as_sparse_rows, require_unmasked, warn_if_misaligned
 from torch_psdca.training.record import FitResult
 
@@ -133,7 +134,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
         require_unmasked(y, "y")
         # On copies, so that the last fit stays whole until the next one has a model.
-        y = validate_data(clone(self), y=y, **target_options)
+        y = self._targets(y, **target_options)
         checker = copy.copy(self)
         X = checker._table(X, self._encodes_columns, reset=not self._goes_on)
         names = ("n_features_in_", "feature_names_in_")
@@ -159,7 +160,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         try:
             warn_if_misaligned(X=X, y=y)
             require_unmasked(y, "y")
-            y = validate_data(clone(self), y=y, **options)
+            y = self._targets(y, **options)
             X = self._table(X, self._encodes_columns, reset=False)
             check_consistent_length(range(row_count(X)), y)
         except ValueError as error:
@@ -169,6 +170,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if found != wanted:
             raise ValueError(f"the validation y has {found} values a row, not {wanted}")
         return X, y
+
+    def _targets(self, y: Any, **options: bool) -> Any:
+        if options.get("y_numeric"):
+            y = without_text(y)
+        return validate_data(clone(self), y=y, **options)
 
     def _inputs(self, X: Any) -> Any:
         """For the fitted model."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch_psdca.data import origins
 from torch_psdca.training.run import Run
 
 
@@ -9,8 +10,10 @@ def identity(run: Run) -> dict[str, Any]:
     """A loss's factors are part of the data."""
     model = run.model
     neuron = run.family.neuron
+    groups = run.source.given.groups
     return {
         "rows": sum(run.ranks.row_holders(len(run.source.given))),
+        "groups": None if groups is None else origins.count(groups, run.ranks),
         "in_features": model.in_features,
         "out_features": model.out_features,
         "num_particles": run.ranks.total,

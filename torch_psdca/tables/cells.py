@@ -24,7 +24,7 @@ Readings = Mapping[str, Any]  # What a cell means, in each style in which it can
 
 
 class Spelling(NamedTuple):
-    """How training's rows wrote a column of numbers or dates. Models store it.
+    """How training's rows wrote a column. Models store it.
 
     Attributes:
         style: A decimal point or comma, or the day or the month first, if they showed it.
@@ -33,6 +33,7 @@ class Spelling(NamedTuple):
         zone: That of their times.
         offset: It is taken off integers that a float would not tell apart.
         was_empty: Whether they had no value at all. Any text then counts as a gap.
+        is_literal: Whether a text matches a level only if it is spelt the same.
     """
 
     style: str | None = None
@@ -41,6 +42,7 @@ class Spelling(NamedTuple):
     zone: str | None = None
     offset: int = 0
     was_empty: bool = False
+    is_literal: bool = False
 
 
 def is_missing(cell: Any) -> bool:

@@ -30,7 +30,7 @@ from torch_psdca.tables.kinds import EXACT_UP_TO, ColumnKind, decided
 from torch_psdca.tables.tensors import as_sparse_rows, as_tensor, require_same_columns
 from torch_psdca.tables.vocabulary import LEAST_CODE, Vocabulary
 
-FORMAT_4 = Spelling(zone="+0")  # Its models stored no spellings, and took times to UTC.
+FORMAT_4 = Spelling(zone="+0", is_literal=True)  # It stored none, and took times to UTC.
 
 
 class _Stored(NamedTuple):
@@ -81,7 +81,7 @@ class Columns(_Stored):
     @property
     def meaning(self) -> tuple[Any, ...]:
         """What two readers must agree on for a cell to become the same number."""
-        return self.kinds, [(spelling.zone, spelling.offset) for spelling in self._spelt]
+        return self.kinds, [(one.zone, one.offset, one.is_literal) for one in self._spelt]
 
     @property
     def dates(self) -> list[int]:
@@ -158,8 +158,9 @@ class Columns(_Stored):
 
     @cached_property
     def _texts(self) -> dict[int, Vocabulary]:
+        levels = self.levels or ((),) * len(self._spelt)
         return {
-            column: Vocabulary(self.levels[column] if self.levels else ())
+            column: Vocabulary(levels[column], self._spelt[column].is_literal)
             for column, kind in enumerate(self.kinds or ())
             if kind == ColumnKind.TEXT
         }

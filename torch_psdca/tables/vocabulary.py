@@ -32,7 +32,8 @@ class Vocabulary:
     Form is padding, case, Unicode's composition, and a number's spelling: "01" and 1.0 are alike.
     """
 
-    def __init__(self, levels: tuple[str, ...]) -> None:
+    def __init__(self, levels: tuple[str, ...], is_literal: bool = False) -> None:
+        self._is_literal = is_literal
         self._levels = levels
         self._known = frozenset(levels)
 
@@ -49,17 +50,23 @@ class Vocabulary:
         return codes[places].masked_fill(values.isnan(), math.nan)
 
     def with_levels_of(self, column: Column) -> tuple[str, ...]:
-        """The new ones come commonest first. Identifiers, which mostly occur once, are left out."""
+        """The new ones come commonest first. Identifiers, which mostly occur once, are left out.
+
+        So is a text that occurs once, where another form of it is repeated.
+        """
         distinct = column.distinct()
         counts: Counter[str] = Counter()
         for cell, count in zip(distinct.values, distinct.counts, strict=True):
             text = self._level(column, cell)
             if text is not None:
                 counts[text] += count
-        singles = sum(count == 1 for count in counts.values())
-        least = 2 if singles > max(counts.total() / 2, MOST_LEVELS) else 1
-        found = (text for text, count in counts.most_common() if count >= least)
-        return self._levels + tuple(text for text in found if text not in self._known)
+        repeated = [text for text, count in counts.most_common() if count > 1]
+        singles = [text for text, count in counts.items() if count == 1]
+        if len(singles) > max(counts.total() / 2, MOST_LEVELS):
+            singles = []
+        forms = set(map(_without_form, repeated)) if singles else set()
+        singles = [text for text in singles if _without_form(text) not in forms]
+        return self._levels + tuple(text for text in repeated + singles if text not in self._known)
 
     def _level(self, column: Column, cell: Any) -> str | None:
         if not isinstance(cell, str):
@@ -70,7 +77,7 @@ class Vocabulary:
         return self._matched(_text(cell))
 
     def _matched(self, text: str) -> str:
-        if text in self._known or not self._levels:
+        if text in self._known or self._is_literal or not self._levels:
             return text
         return self._by_form.get(_without_form(text), text)
 
