@@ -2,12 +2,15 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
+from sklearn.linear_model import Ridge
 from torch.nn import functional
 
 from tests.batches.runs import start, stopped
 from tests.support import assert_same_bits, gaussian, rms
-from torch_psdca import MeanFieldNet
+from torch_psdca import PSDCA, MeanFieldNet
+from torch_psdca.sklearn import MeanFieldRegressor
 
 LEVELS = 500
 
@@ -61,3 +64,48 @@ def test_a_levels_mean_does_not_leak_a_rows_own_target():
     x, _, noise = table(5000, seed=0)
     model, _ = stopped((x, noise), model=for_table(x))
     assert rms(model(table(1000, seed=1)[0])) < 0.1 * noise.std()
+
+
+def fit(x, y, *weights, **options):
+    return MeanFieldRegressor(num_particles=64, random_state=0).fit(x, y, *weights, **options)
+
+
+def test_level_means_are_near_ridge_regression_on_both_columns_beside_a_number():
+    random = np.random.default_rng(0)
+    people, items = random.integers(100, size=(2, 1500))
+    size = random.normal(size=1500)
+    effects = random.normal(size=(2, 100))
+    y = effects[0, people] + effects[1, items] + 2 * size + 0.5 * random.normal(size=1500)
+    x = pd.DataFrame(
+        {"person": pd.Categorical(people), "item": pd.Categorical(items), "size": size}
+    )
+    model = for_table(x)
+    PSDCA(model, (x, y), loss="squared", lambda2=0.01)
+    found = model.standardisation.encoding.means(model.to_tensor(x)).sum(1)
+    one_hot = np.c_[np.eye(100)[people], np.eye(100)[items]]
+    exact = Ridge(alpha=0.5**2).fit(one_hot, y - 2 * size).predict(one_hot)
+    assert np.std(found.numpy() - exact) < 0.15  # The effects have a deviation of 1.4.
+
+
+@pytest.mark.parametrize(("levels", "copies", "weight"), [(20, 1, 10), (60, 10, 1)])
+def test_a_level_with_one_row_counts_by_its_weight_or_its_copies(levels, copies, weight):
+    z, y = gaussian(2, levels).numpy()
+    x = pd.DataFrame({"level": [f"level {number}" for number in range(levels)], "z": z})
+    rows = np.arange(levels).repeat(copies)
+    assert fit(x.iloc[rows], y[rows], np.full(len(rows), weight)).score(x, y) > 0.9
+
+
+def test_identifiers_alone_give_a_constant():
+    x, y = pd.DataFrame({"id": [f"row {row}" for row in range(30)]}), gaussian(1, 30)[0].numpy()
+    assert fit(x, y).predict(x) == pytest.approx(y.mean(), abs=1e-3)
+
+
+def test_what_varies_in_four_of_many_rows_is_learnt():
+    random = np.random.default_rng(0)
+    flags = np.eye(24_000, 12)[::-1].repeat(4, 0)[-24_000:]
+    x = np.c_[flags, random.normal(size=24_000)]
+    rare = np.c_[np.eye(12), np.zeros(12)]
+    noisy = 5 * flags.sum(1) + x[:, -1] + 0.3 * random.normal(size=24_000)
+    assert fit(x, noisy).predict(rare).min() > 2.5
+    for column in (0, 1, 2):  # A sample of a third of the rows misses one flag in five.
+        assert fit(x[:, [column]], 5 * x[:, column]).predict([[1.0]]) == pytest.approx(5, abs=0.5)

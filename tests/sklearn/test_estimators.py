@@ -2,6 +2,8 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from scipy.sparse import csr_array
@@ -156,6 +158,24 @@ def test_text_dates_and_missing_values_need_no_pipeline():
     (x, y), (new, truth) = table(400, 0), table(300, 1)
     model = MeanFieldClassifier(num_particles=256, random_state=0).fit(x, y > 2.5)
     assert model.score(new, truth > 2.5) > 0.85
+
+
+def test_any_library_and_lists_of_dicts_give_the_same_fit():
+    x, y = table(60, 0)
+    model = MeanFieldRegressor(num_particles=16, random_state=0)
+    expected = model.fit(x, y).predict(x)
+    for form in (pl.from_pandas(x), pa.Table.from_pandas(x), x.to_dict("records")):
+        np.testing.assert_allclose(model.fit(form, y).predict(x), expected)
+        np.testing.assert_allclose(model.predict(form), expected)
+
+
+def test_labels_may_be_sparse_and_must_be_yes_or_no():
+    x = sine()[0].numpy()
+    model = MeanFieldClassifier(num_particles=16, random_state=0)
+    dense = model.fit(x, x > 0).predict_proba(x)
+    np.testing.assert_allclose(model.fit(x, csr_array(x > 0)).predict_proba(x), dense)
+    with pytest.raises(ValueError, match="must hold 0 and 1"):
+        model.fit(x, x.argsort(1))
 
 
 def test_sparse_rows_give_what_dense_ones_do():
