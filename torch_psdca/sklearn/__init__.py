@@ -1,6 +1,7 @@
 """scikit-learn estimators. They need the `sklearn` extra."""
 
-from torch_psdca.sklearn.estimators import MeanFieldClassifier, MeanFieldRegressor
+from torch_psdca.sklearn.classifier import MeanFieldClassifier
+from torch_psdca.sklearn.regressor import MeanFieldRegressor
 
 __all__ = ["MeanFieldClassifier", "MeanFieldRegressor"]
 
