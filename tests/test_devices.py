@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.exact_relu import EXACT
+from tests.deployment.test_serving import table
 from tests.devices import is_far, second_device, tensors
 from tests.support import METHODS, WAVE, Cosine, both_neurons, build, fit_briefly, sample, seeded
 from torch_psdca import PSDCA, MeanFieldNet, diagnostics, objectives, samplers
@@ -145,3 +146,17 @@ def test_a_million_rows_fit_on_a_gpu_of_eight_gigabytes(device):
     budget = BoundedBudget(MeanFieldNet(50, device=device), 1000)
     budget.require_room(10**6)
     assert 2**31 < budget.estimate(10**6) <= 2**32
+
+
+@pytest.mark.parametrize(("loss", "rows"), [("squared", 200), ("quantile", 1000)])
+def test_a_table_with_groups_is_fitted_served_and_explained(device, loss, rows):
+    x, y = table(rows, first_day=0)
+    model = MeanFieldNet.for_data(x, num_particles=16, device=device)
+    optimizer = PSDCA(model, (x, y), loss=loss, groups=torch.arange(rows) // 2, seed=0)
+    fit_briefly(optimizer, 1)
+    with torch.no_grad():
+        outputs = model(model.to_tensor(table(600, first_day=rows - 100)[0]))
+    found = [outputs, model.relevance(), model.contributions(x[:3])]
+    if loss == "squared":
+        found += optimizer.predictive()(x[:3])
+    assert all(values.device == device and values.isfinite().all() for values in found)

@@ -3,6 +3,7 @@
 import statistics
 import timeit
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -13,11 +14,11 @@ BATCH = 10_000
 CALLS = {1: 200, BATCH: 7}  # For each number of rows. The median counts.
 
 
-def seconds(model, rows) -> float:
-    predict = getattr(model, "predict_proba", model.predict)
-    return statistics.median(
-        timeit.repeat(lambda: predict(rows), number=1, repeat=CALLS[len(rows)])
-    )
+def seconds(method: str, model, rows) -> float:
+    """On one thread. CatBoost would take them all."""
+    options = {"thread_count": 1} if method == tabular.CATBOOST else {}
+    predict = partial(getattr(model, "predict_proba", model.predict), rows, **options)
+    return statistics.median(timeit.repeat(predict, number=1, repeat=CALLS[len(rows)]))
 
 
 def beside_catboost(args) -> Iterator[list[object]]:
@@ -29,7 +30,8 @@ def beside_catboost(args) -> Iterator[list[object]]:
         for method in (tabular.OURS, tabular.CATBOOST):
             model, frame = tabular.prepared(method, x, labels=y.dtype.kind == "i", seed=0)
             model.fit(frame.iloc[train], y[train])
-            times.append([seconds(model, frame.iloc[np.resize(test, rows)]) for rows in CALLS])
+            batches = (frame.iloc[np.resize(test, rows)] for rows in CALLS)
+            times.append([seconds(method, model, rows) for rows in batches])
         line = [name]
         for own, rival in zip(*times, strict=True):
             line += [f"{1000 * own:.3g}", f"{own / rival:.2f}"]

@@ -97,7 +97,9 @@ def test_a_level_with_one_row_counts_by_its_weight_or_its_copies(levels, copies,
 
 def test_identifiers_alone_give_a_constant():
     x, y = pd.DataFrame({"id": [f"row {row}" for row in range(30)]}), gaussian(1, 30)[0].numpy()
-    assert fit(x, y).predict(x) == pytest.approx(y.mean(), abs=1e-3)
+    estimator = fit(x, y)
+    assert estimator.predict(x) == pytest.approx(y.mean(), abs=1e-3)
+    assert not estimator.model_.standardisation.typical.any()  # It holds none of their codes.
 
 
 def test_what_varies_in_four_of_many_rows_is_learnt():

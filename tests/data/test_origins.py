@@ -122,6 +122,16 @@ def test_a_date_that_says_nothing_leaves_the_band_as_it_is():
     assert share == pytest.approx(0.9, abs=3 * (2 * 0.09 / 300) ** 0.5)
 
 
+def test_a_warm_start_on_many_later_rows_moves_the_last_date():
+    model = fit(days(100), Y[:100].numpy()).set_params(warm_start=True)
+    for rows, last in ((104, 100), (130, 130)):
+        fitted = model.fit(days(rows), Y[:rows].numpy()).model_
+        encoding = fitted.standardisation.encoding
+        assert (encoding.numbers(fitted.to_tensor(days(200))) <= encoding.ceiling).all(
+            1
+        ).sum() == last
+
+
 def test_a_band_with_dates_loads_from_its_state_dict():
     model = MeanFieldNet.for_data(days(100), num_particles=16)
     optimizer = PSDCA(model, (days(100), torch.arange(100.0).sqrt()), loss="squared", seed=0)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch_psdca.evidence.backtest import Later
 
 # A few stretches of time tell little about the next, so their excess counts so many times. It is
-# the square of Student's 95% quantile for five of them, over the normal one.
-CAUTION = 1.5
+# the square of Student's 95% quantile for three that do not overlap, over the normal one.
+CAUTION = 2.0
 FARTHEST = 100.0  # In usual horizons. A date beyond that is an open end, such as 9999-12-31.
 
 

@@ -21,7 +21,7 @@ from torch_psdca.evidence.encoding import WIDE
 from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured, spread_of_targets
 from torch_psdca.evidence.relevance import Effort, Evidence
-from torch_psdca.evidence.trends import with_ceilings
+from torch_psdca.evidence.trends import is_outdated, with_ceilings
 from torch_psdca.evidence.typical import typical_rows
 from torch_psdca.losses import RowLoss
 from torch_psdca.losses.quantile import Quantile
@@ -128,7 +128,7 @@ class Selection:
         if self.from_backbone:
             standard = standard.sharing(self.sample.inputs.whole())
         elif not self.sample.inputs.is_sparse:
-            standard.maps.typical = typical_rows(self.sample, kinds).view(torch.int64)
+            standard.maps.typical = typical_rows(self.sample, kinds, self.levels).view(torch.int64)
         return standard._replace(scale=fixed_scale(model) or scale)
 
     def _plain_scale(self) -> float:
@@ -218,6 +218,7 @@ class Selection:
         if (
             kept is not None
             and self._suits_targets(kept, fresh)
+            and not is_outdated(kept, self.sample)
             and self._suits_inputs(kept, fresh)
         ):
             return kept

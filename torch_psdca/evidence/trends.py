@@ -7,7 +7,7 @@ import torch
 from torch_psdca.data.sample import evenly_spaced, part_of
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.evidence.backtest import Backtest, is_recent
+from torch_psdca.evidence.backtest import RECENT, Backtest, is_recent
 from torch_psdca.evidence.measuring import best_constant
 from torch_psdca.solvers.automatic import TRIAL_ROWS
 
@@ -39,3 +39,12 @@ def with_ceilings(standard: Standard, sample: TrainingSet, dates: list[int]) -> 
             held.recent[time.number] = means[time.number]
             held.recent[time.ramps] = means[time.ramps]
     return standard._replace(maps=copy.deepcopy(standard.maps, {id(encoding): held}))
+
+
+def is_outdated(standard: Standard, sample: TrainingSet) -> bool:
+    """Whether more than the recent rows lie beyond its ceilings, where all look alike."""
+    encoding = standard.maps.encoding
+    if encoding is None or encoding.ceiling is None:
+        return False
+    is_later = encoding.numbers(encoding.extended(sample.inputs.whole())) > encoding.ceiling
+    return bool(is_later.any(1).double().mean() > RECENT)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.data.census import Census
 from torch_psdca.data.sample import evenly_spaced, part_of
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.network.relevance import DRAWN
@@ -15,15 +16,18 @@ from torch_psdca.solvers.automatic import TRIAL_ROWS
 from torch_psdca.tables.kinds import ColumnKind
 
 
-def typical_rows(sample: TrainingSet, kinds: tuple[str, ...] | None) -> Tensor:
+def typical_rows(sample: TrainingSet, kinds: tuple[str, ...] | None, levels: Census) -> Tensor:
     """Cells in float64, `[rows, columns]`."""
     sample = part_of(sample, evenly_spaced(len(sample), TRIAL_ROWS))
-    cells = sample.inputs.whole().double().T.contiguous()
+    cells = sample.inputs.whole().T.to(torch.float64, copy=True).contiguous()
     keys = cells.nan_to_num(-torch.inf)
     targets = sample.loss.base.observed(sample.loss.targets)[:, 0]
+    learnt = levels.columns.tolist() + (levels.means.means.column.tolist() if levels.means else [])
     for column, kind in enumerate(kinds or ()):
         if kind == ColumnKind.TEXT:
             keys[column] = _by_mean_target(keys[column], targets)
+            if column not in learnt:  # Not even the codes of identifiers belong in a model.
+                cells[column] *= 0
     ordered, order = keys.sort(stable=True)
 
     count = DRAWN.count(1 / len(cells))

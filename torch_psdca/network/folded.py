@@ -1,7 +1,10 @@
 """A table's network with its standardisation folded into lookups, to predict with no gradients."""
 
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_psdca.core.sparse import Inputs, dense
 from torch_psdca.network.neurons import BuiltIn
@@ -41,6 +44,26 @@ class Folded:
         length = max(ACTIVATIONS // len(self._gates), 1)
         sums = self._lookups.in_parts(self._encoding.extended(dense(cells)), length)
         return torch.cat([self._neuron.activate_(part) @ self._gates for part in sums])
+
+
+# Beside the models, so that no copy or pickle of one holds them.
+_KEPT: WeakKeyDictionary[nn.Module, tuple[list[object], Folded]] = WeakKeyDictionary()
+
+
+def kept(
+    model: nn.Module,
+    tensors: Sequence[Tensor],
+    others: Sequence[object],
+    fold: Callable[[], Folded],
+) -> Folded:
+    """The model's last one, for as long as these `tensors` and `others` stay as they were."""
+    if any(tensor.is_inference() for tensor in tensors):  # Those do not tell when they change.
+        return fold()
+    key = [*others, *((tensor.data_ptr(), tensor._version) for tensor in tensors)]
+    last = _KEPT.get(model)
+    if last is None or last[0] != key:
+        last = _KEPT[model] = key, fold()
+    return last[1]
 
 
 def without_copies(heads: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:

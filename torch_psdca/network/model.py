@@ -6,19 +6,17 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
-from torch_psdca.core.sizes import at_once
 from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
 from torch_psdca.network import contributions, folded, misuse, relevance
 from torch_psdca.network.folded import Folded, without_copies
 from torch_psdca.network.neurons import NAMED, BuiltIn, Neuron, evaluate, kind_of, resolve_neuron
-from torch_psdca.network.order import InOrder, in_order, ranks_of
+from torch_psdca.network.order import InOrder, in_order
 from torch_psdca.network.sequential import sequential
 from torch_psdca.network.sizing import default_particles
 from torch_psdca.network.standardisation import Standardisation, exact_dtype
@@ -28,9 +26,6 @@ from torch_psdca.tables.frames import row_count
 # Rows × particles, or rows × inputs, in `forward`. Fewer take less memory, in more calls.
 EVALUATED_AT_ONCE = 2**24
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
-
-# Kept beside the models, so that no copy or pickle of one holds them.
-_SERVED: WeakKeyDictionary[nn.Module, tuple[list[Any], Folded]] = WeakKeyDictionary()
 
 
 class MeanFieldNet(nn.Module):
@@ -210,18 +205,9 @@ class MeanFieldNet(nn.Module):
         """
         neuron = kind_of(self.neuron).built_in("contributions")
         maps = self.standardisation or self._blank_standardisation()
-        heads, gates = (layer.double() for layer in self._layers())
-        parts = []
-        for rows in as_rows(self, x).split(at_once(max(heads.shape) * self.out_features)):
-            inputs = dense(maps.inputs(rows)).double()
-            by_input = contributions.of_inputs(neuron, heads, gates, inputs)
-            by_column = by_input.new_zeros(len(rows), self.in_features, self.out_features)
-            parts.append(by_column.index_add_(1, maps.owners(), by_input))
-        found = torch.cat(parts)
-        if len(self._levels) > 1:
-            baseline = neuron.activate(heads[:, -1]) @ gates + maps.intercept
-            found = contributions.in_order(found, baseline, ranks_of(self._levels))
-        return (found * maps.output_spread).to(self.particles.dtype)
+        rows = as_rows(self, x)
+        found = contributions.of_columns(neuron, *self._layers(), maps, rows, self._levels)
+        return found.to(self.particles.dtype)
 
     def to_sequential(self) -> nn.Sequential:
         """The same function, as stock layers that share nothing with this model."""
@@ -267,16 +253,15 @@ class MeanFieldNet(nn.Module):
         return is_plain and (self._is_served or rows >= folded.FEWEST_ROWS)
 
     def _folded(self, maps: Standardisation) -> Folded:
-        """One that is served keeps it, for as long as its particles stay."""
         neuron = kind_of(self.neuron).built_in("folding")
+
+        def fold(table_dtype: torch.dtype) -> Folded:
+            return Folded(maps, neuron, *self._layers(), table_dtype)
+
         if not self._is_served:
-            return Folded(maps, neuron, *self._layers(), self.particles.dtype)
+            return fold(self.particles.dtype)
         tensors = self.particles, self.log_weights
-        key = [self.scale, maps, *((one.data_ptr(), one._version) for one in tensors)]
-        kept = _SERVED.get(self)
-        if kept is None or kept[0] != key:
-            kept = _SERVED[self] = key, Folded(maps, neuron, *self._layers(), torch.float32)
-        return kept[1]
+        return folded.kept(self, tensors, (self.scale, maps), partial(fold, torch.float32))
 
     def _warn_of_misuse(self, rows: Tensor) -> None:
         if self._lacks_backbone and misuse.comes_from_parameters(rows):

@@ -178,7 +178,8 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     def first_phase(self, standard: Standard, fit: EvidenceFit, rows: TrialRows) -> Start:
         if rows.are_many:
             most = automatic.first_decay(rows)
-            return automatic.plan(fit, standard.scale, rows.total, least=1, most=most)
+            least = 1 / (self.options.draws or 1)  # Draws may tell as much as so many rows.
+            return automatic.plan(fit, standard.scale, rows.total, least=least, most=most)
         return Start()
 
     def has_many_rows(self, rows: TrainingSet, total: int, originals: int) -> bool:
