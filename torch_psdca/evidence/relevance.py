@@ -57,10 +57,13 @@ class Effort(NamedTuple):
     even_share: float
 
     @staticmethod
-    def for_few_rows(columns: int) -> "Effort":
-        """An even share has useless columns fitted too, so beyond a few it falls as a square."""
+    def for_few_rows(columns: int, of_classes: bool) -> "Effort":
+        """An even share has useless columns fitted too, so beyond a few it falls as a square.
+
+        For classes it stays, since their quadratic form misses what tells only two of them apart.
+        """
         few_columns = 8
-        fade = min(few_columns / columns, 1) ** 2
+        fade = 1 if of_classes else min(few_columns / columns, 1) ** 2
         return Effort(steps=30, rate=0.3, particles=TRIAL_PARTICLES, even_share=0.05 * fade)
 
     @staticmethod

@@ -323,7 +323,7 @@ class Selection:
     def _effort(self) -> Effort:
         if self._has_many_rows:
             return Effort.for_many_rows(self.originals)
-        return Effort.for_few_rows(self._model.in_features)
+        return Effort.for_few_rows(self._model.in_features, self.sample.loss.base.coupled)
 
     def _inputs(self, standard: Standard) -> Any:
         return standard.apply(self.sample).inputs.whole().to(workplace(self._model))
