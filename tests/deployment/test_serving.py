@@ -65,7 +65,7 @@ def test_a_batch_without_gradients_is_folded_to_the_same_outputs(model):
 
 
 def test_an_estimator_predicts_a_row_as_in_any_batch_and_follows_its_model():
-    estimator = MeanFieldRegressor(num_particles=40, random_state=0).fit(X, Y)
+    estimator = MeanFieldRegressor(num_particles=300, random_state=0).fit(X, Y)
     batch = estimator.predict(NEW)
     for row in (0, 1, 20, 599):
         assert estimator.predict(NEW[row : row + 1]) == pytest.approx(batch[row], abs=1e-12)

@@ -1,6 +1,7 @@
 """A table's network with its standardisation folded into lookups, to predict with no gradients."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,10 +10,20 @@ from torch import Tensor, nn
 from torch_psdca.core.sparse import Inputs, dense
 from torch_psdca.network.neurons import BuiltIn
 from torch_psdca.network.standardisation import Standardisation
+from torch_psdca.tables.lookups import Located, Lookups
 
 FEWEST_ROWS = 512  # From so many on, folding takes less time than it saves.
 CELLS = 2**16  # Are encoded at once. More take fewer operations, and more memory.
-ACTIVATIONS = 2**16  # At once, so that they stay in the cache.
+# So many particles and activations are worked on at once, so that their tables stay in the cache.
+PARTICLES = 256
+ACTIVATIONS = 2**16
+
+
+class _Part(NamedTuple):
+    """That of some particles."""
+
+    lookups: Lookups
+    gates: Tensor
 
 
 class Folded:
@@ -35,15 +46,26 @@ class Folded:
         self._encoding = maps.encoding
         self._neuron = neuron
         self._rows_encoded = max(CELLS // max(len(maps.encoding.factor), 1), FEWEST_ROWS)
-        self._gates = gates
-        self._lookups = maps.lookups(heads.T, table_dtype)
+        self._whole = _Part(maps.lookups(heads.T, table_dtype), gates)
+        self._parts = [self._whole]
+        if len(heads) > PARTICLES:
+            pairs = zip(heads.split(PARTICLES), gates.split(PARTICLES), strict=True)
+            self._parts = [_Part(maps.lookups(own.T, table_dtype), its) for own, its in pairs]
 
     def __call__(self, cells: Inputs) -> Tensor:
         if len(cells) > self._rows_encoded:
             return torch.cat([self(part) for part in cells.split(self._rows_encoded)])
-        length = max(ACTIVATIONS // len(self._gates), 1)
-        sums = self._lookups.in_parts(self._encoding.extended(dense(cells)), length)
-        return torch.cat([self._neuron.activate_(part) @ self._gates for part in sums])
+        rows = self._whole.lookups.located(self._encoding.extended(dense(cells)))
+        if len(cells) * len(self._whole.gates) <= ACTIVATIONS:
+            return self._outputs(self._whole, rows)
+        pieces = rows.split(ACTIVATIONS // PARTICLES)
+        by_part = [
+            torch.cat([self._outputs(part, piece) for piece in pieces]) for part in self._parts
+        ]
+        return torch.stack(by_part).sum(0)
+
+    def _outputs(self, part: _Part, rows: Located) -> Tensor:
+        return self._neuron.activate_(part.lookups.products(rows)) @ part.gates
 
 
 # Beside the models, so that no copy or pickle of one holds them.
