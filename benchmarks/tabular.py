@@ -29,6 +29,7 @@ FROM_R = {  # The package, and the target.
     "mlc_churn": ("modeldata", "churn"),
     "leaf_id_flavia": ("modeldata", "species"),
 }
+UNUSUAL = ("yacht", "leaf_id_flavia")  # Trees do so badly on these that they sway any mean.
 PRICES = ("Sale_Price", "price")  # Their logarithms are predicted.
 MOST_TRAINING, MOST_TESTED = 8000, 5000
 PATIENCE = 120  # Seconds. A method that takes longer on a table's first split gets no other.
@@ -148,9 +149,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not np.isnan(covered := mean(ours, "covered")):
             bars.append([name, f"{covered:.1%}", f"{mean(ours, 'likelihood'):.2f}"])
     over = ["Over CatBoost's", "Error, geometric mean", "Median", "Worst", "Time, geometric mean"]
+    summaries = [summary(method, numbers) for method in (OURS, BOOSTING)]
+    usual = {name: scores for name, scores in numbers.items() if name not in UNUSUAL}
+    if usual:
+        summaries.append([f"Ours, without {' and '.join(UNUSUAL)}", *summary(OURS, usual)[1:]])
     tables = [
         command.table(["Table", *methods, "Ours over CatBoost's", "Converged"], errors),
-        command.table(over, [summary(method, numbers) for method in (OURS, BOOSTING)]),
+        command.table(over, summaries),
         command.table(["Table", "Within the 90% band", "Log-likelihood"], bars),
     ]
     command.publish(args.out, "tabular", tables, numbers)
