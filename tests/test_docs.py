@@ -137,6 +137,57 @@ def test_the_tutorial_goes_from_a_file_to_a_model_and_its_pictures():
     assert all(Path(name).stat().st_size for name in ("relevance.png", "cars.png"))
 
 
+def test_every_level_of_two_identifiers_is_learnt():
+    names = run(*blocks("docs/how-to/levels.md"))
+    errors = names["model"].predict(names["x"][5000:]) - names["ratings"][5000:]
+    # The noise, and the errors of two effects from 17 rows each.
+    assert errors.std() < 1.1 * 0.5 * (1 + 2 / 17) ** 0.5
+
+
+def test_new_subjects_are_predicted_and_covered():
+    names = run(*blocks("docs/how-to/groups.md"))
+    errors = names["mean"] - names["y"][~names["known"]]
+    assert errors.std() < 1.1 * (1 + 0.3**2) ** 0.5
+    covered = (abs(errors) < 1.645 * names["std"]).mean()
+    assert covered == pytest.approx(0.9, abs=2 * (0.09 / 100 + 0.09 / 300) ** 0.5)
+
+
+def test_a_forecast_has_its_week_and_a_band_that_widens():
+    names = run(*blocks("docs/how-to/forecasts.md"))
+    errors = names["mean"] - names["sales"][340:]
+    assert errors.std() < 0.8
+    assert (abs(errors) < 1.645 * names["std"]).mean() > 0.8
+    assert names["std"][56] > 1.2 * names["std"][0]
+
+
+def test_the_quantiles_cover_their_levels():
+    names = run(*blocks("docs/how-to/quantiles.md"))
+    levels = torch.tensor([0.1, 0.5, 0.9])
+    shares = torch.tensor((names["minutes"][2000:] < names["predictions"].T).mean(1))
+    assert (
+        (shares - levels).abs() < 3 * (levels * (1 - levels) * (1 / 400 + 1 / 2000)).sqrt()
+    ).all()
+
+
+def test_the_counts_give_their_rate():
+    names = run(*blocks("docs/how-to/counts.md"))
+    assert rms(torch.tensor(names["claims_a_year"] / names["rate"]).log()) < 0.12
+
+
+def test_several_labels_are_learnt_at_once():
+    names = run(*blocks("docs/how-to/labels.md"))
+    assert (names["predicted"] == names["tags"][200:]).mean() > 0.95
+    assert (names["predicted"] == (names["probabilities"] > 0.5)).all()
+
+
+def test_the_explanations_are_those_of_the_formula():
+    names = run(*blocks("docs/how-to/explanations.md"))
+    oslo, lima = names["parts"][:, 1, 0].view(-1, 2).mean(0).tolist()
+    assert oslo - lima == pytest.approx(100, abs=8)
+    assert names["shares"][0].item() == pytest.approx(7500 / (7500 + 2500), abs=0.06)
+    assert names["baseline"].std() < 1e-3
+
+
 def test_the_rows_on_disk_are_fitted():
     names = run(*blocks("docs/how-to/memory.md"))
     assert rms(names["model"](names["x"])[:, 0] - torch.tensor(names["y"])) < 0.2
@@ -170,6 +221,7 @@ def test_the_shipped_networks_predict_as_the_model_does():
     x, wanted = names["x"][:50], names["model"](names["x"][:50])
     assert rms(torch.export.load("model.pt2").module()(x) - wanted) < 1e-4
     assert rms(names["small"](x) - wanted) < 0.05
+    assert rms(names["exported"].module()(names["cells"]) - names["priced"](names["frame"])) < 1e-4
 
 
 def test_the_rivals_curves_meet_at_the_optimum():
