@@ -132,6 +132,15 @@ def test_a_warm_start_on_many_later_rows_moves_the_last_date():
         ).sum() == last
 
 
+def test_validation_rows_calibrate_a_band_of_too_few_training_rows():
+    model = MeanFieldNet.for_data(days(8), num_particles=16)
+    optimizer = PSDCA(model, (days(8), Y[:8]), loss="squared", seed=0)
+    optimizer.step()
+    mean, std = optimizer.predictive((days(200), Y[:200]))(days(200))
+    covered = ((mean[:, 0] - Y[:200]).abs() < 1.645 * std[:, 0]).double().mean().item()
+    assert covered == pytest.approx(0.9, abs=0.04)
+
+
 def test_a_band_with_dates_loads_from_its_state_dict():
     model = MeanFieldNet.for_data(days(100), num_particles=16)
     optimizer = PSDCA(model, (days(100), torch.arange(100.0).sqrt()), loss="squared", seed=0)

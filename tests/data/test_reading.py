@@ -92,6 +92,7 @@ def test_dates_in_any_spelling(pattern):
         (["1,234", "987"], "'1,234'.* decimal comma"),
         ([*map(str, AMOUNTS), "<5"], "'<5'"),
         ([*map(str, AMOUNTS), "5k"], "'5k'"),
+        ([*map(str, range(20)), "2O"], "'2O'"),
         ([*map(str, AMOUNTS), "low", "high"], "'low'"),
         ([*TIMES.astype(str), "2021-02-30"], "'2021-02-30'"),
         ([*AMOUNTS, 10**400], "beyond any float"),
@@ -100,6 +101,20 @@ def test_dates_in_any_spelling(pattern):
 def test_what_is_ambiguous_is_named(cells, named):
     with pytest.raises(ValueError, match=f"column 'a' .*{named}"):
         read(frame(cells, object))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1.6 TDI", "2.0 TSI"],
+        ["1.0", "1.5", "2.0T"],
+        ["0", "1", "3+"],
+        ["1", "2", "many"],
+        ["1.2.3"],
+    ],
+)
+def test_labels_that_look_like_numbers_stay_levels(cells):
+    assert Columns.of(frame(cells * 5)).kinds == ("text",)
 
 
 def test_another_unit_is_refused():
@@ -129,6 +144,7 @@ def test_a_local_time_is_the_same_input_with_and_without_its_zone(library, rows)
     for x, trained in [(plain, zoned), (zoned, plain), (zoned, zoned), (elsewhere, zoned)]:
         assert_same(read(library(x), trained=library(trained)), read(plain))
     assert_same(read(frame(zoned["a"].astype(str))), read(plain))
+    assert_same(read(frame(plain["a"].dt.tz_localize("dateutil/Europe/Oslo"))), read(plain))
 
 
 @pytest.mark.parametrize(

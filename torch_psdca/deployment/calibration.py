@@ -108,17 +108,15 @@ def predictive(
     if not given.real:
         return result
 
-    if held_out_error is not None:
-        _calibrate_on_scaled_residuals(result, rows, held_out_error)
-    else:
-        copies = len(sample) / len(rows.inputs)  # A prediction follows all of a row's copies.
-        response = min(copies * run.solver.response(run.state), MOST_RESPONSE)
-        _calibrate_on_training_rows(result, rows, curvatures / units, response)
-    has_seen_new_groups = held_out_error is not None
-    if merged.groups is not None and not has_seen_new_groups:
-        _widen_for_groups(result, rows, merged)
-    if columns_of(model).dates:
-        _widen_for_later_dates(result, rows, merged, _last_dates(run))
+    if validation is None or len(merged) >= FEWEST_ROWS:
+        if held_out_error is not None:
+            _calibrate_on_scaled_residuals(result, rows, held_out_error)
+        else:
+            copies = len(sample) / len(merged)  # A prediction follows all of a row's copies.
+            response = min(copies * run.solver.response(run.state), MOST_RESPONSE)
+            _calibrate_on_training_rows(result, rows, curvatures / units, response)
+            _widen_for_groups(result, rows, merged)
+        _widen_for_later_dates(result, rows, merged, run)
     if validation is not None:
         held_out_rows = run.source.other(validation).rows()
         held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)
@@ -129,6 +127,8 @@ def predictive(
 
 def _widen_for_groups(result: Predictive, rows: _Scored, raw: TrainingSet) -> None:
     """So far the band is for new rows of the groups that the model knows."""
+    if raw.groups is None:
+        return
     excess = Backtest(rows.inputs, rows.targets, raw.shares).excess_of_groups(raw.origins)
     groups = len(raw.origins.unique())
     excess = excess * (1 + STUDENT / max(groups - 1, 1))
@@ -136,13 +136,12 @@ def _widen_for_groups(result: Predictive, rows: _Scored, raw: TrainingSet) -> No
     result.noise.mul_(factor.to(result.noise))
 
 
-def _widen_for_later_dates(
-    result: Predictive, rows: _Scored, raw: TrainingSet, last_dates: dict[int, float]
-) -> None:
+def _widen_for_later_dates(result: Predictive, rows: _Scored, raw: TrainingSet, run: Run) -> None:
     maps = result.model.standardisation
-    if maps is None or maps.encoding is None:
+    if maps is None or maps.encoding is None or not columns_of(result.model).dates:
         return
     encoding = maps.encoding
+    last_dates = _last_dates(run)
     backtest = Backtest(rows.inputs, rows.targets, raw.shares)
     noise = _mean_variance(result, rows)
     cells = raw.inputs.whole()

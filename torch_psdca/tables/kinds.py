@@ -57,7 +57,7 @@ def decided(column: Column) -> Decided:
     if as_numbers is not None:
         return _of_numerals(column, as_numbers)
     as_dates = _parsed(distinct, cells.as_date)
-    if as_dates is None or (as_dates.strays and len(as_dates.readings) <= MOST_LEVELS):
+    if as_dates is None or (as_dates.strays and _are_few(as_dates, column)):
         return LEVELS
     spelling = _spelling(column, as_dates, "dates")
     found = list(cells.meanings(column, as_dates.readings, spelling.style))
@@ -106,23 +106,28 @@ def _of_numerals(column: Column, parsed: _Parsed) -> Decided:
     for cell in others:
         del readings[cell]
     parsed = _Parsed(readings, strays)
-    if are_whole and _are_codes(parsed, has_letters=unit.isalpha()):
+    if sum(map(_has_digit, strays)) > MOST_STRAYS * len(readings):
+        return LEVELS
+    if are_whole and _are_codes(parsed, column, has_letters=unit.isalpha()):
         return LEVELS
     spelling = _spelling(column, parsed, "numbers")._replace(unit=unit)
     values = [numeral.value for numeral in cells.meanings(column, readings, spelling.style)]
     return _of_integers(values, spelling) if are_whole else Decided(ColumnKind.NUMBER, spelling)
 
 
-def _are_codes(parsed: _Parsed, has_letters: bool) -> bool:
+def _are_codes(parsed: _Parsed, column: Column, has_letters: bool) -> bool:
     """Whether whole numbers are names: too long to count anything, or beside such as "2A"."""
     lengths = {len(str(cell).strip()) for cell in parsed.readings}
     if not (parsed.strays or has_letters):
         are_texts = all(isinstance(cell, str) for cell in parsed.readings)
         return are_texts and min(lengths) > len(str(EXACT_UP_TO))
-    odd_codes = sum(map(_has_digit, parsed.strays))
-    if odd_codes and (len(lengths) == 1 or odd_codes > MOST_STRAYS * len(parsed.readings)):
-        return True
-    return len(parsed.readings) <= MOST_LEVELS
+    have_one_length = len(lengths) == 1 and any(map(_has_digit, parsed.strays))
+    return have_one_length or _are_few(parsed, column)
+
+
+def _are_few(parsed: _Parsed, column: Column) -> bool:
+    """Whether its values are few and repeat, so that as levels they lose nothing."""
+    return len(parsed.readings) <= min(MOST_LEVELS, len(column.cells) / 2)
 
 
 def _of_integers(values: list[int], spelling: Spelling) -> Decided:

@@ -67,8 +67,7 @@ def as_datetime(cell: Any) -> datetime | None:
 
 def zone_name(times: list[datetime] | list[tzinfo]) -> str | None:
     """That of the zone that all share, if any. Offsets that vary name no zone."""
-    zones = {time if isinstance(time, tzinfo) else time.tzinfo for time in times}
-    names = {_name(zone) for zone in zones}
+    names = {_name(time if isinstance(time, tzinfo) else time.tzinfo) for time in times}
     return names.pop() if len(names) == 1 else None
 
 
