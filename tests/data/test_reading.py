@@ -180,7 +180,7 @@ def test_a_level_matches_exactly_or_else_in_another_form(levels, later):
 
 def test_a_level_that_is_spelt_otherwise_just_once_is_that_level():
     assert_same(
-        read(frame(["Oslo", "OSLO ", "Oslo", "Lima"])), read(frame(["Oslo"] * 3 + ["Lima"]))
+        read(frame(["Oslo", "OSLO. ", "Oslo", "Lima"])), read(frame(["Oslo"] * 3 + ["Lima"]))
     )
 
 

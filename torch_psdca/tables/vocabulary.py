@@ -29,7 +29,7 @@ LEAST_CODE = 2**32  # Hardly any hash is smaller, and few categories are larger.
 class Vocabulary:
     """A cell is the level with its very text, or else the first that differs only in form.
 
-    Form is padding, case, Unicode's composition, and a number's spelling: "01" and 1.0 are alike.
+    Form is padding, case, a full stop, Unicode's composition, and a number's spelling, as in "01".
     """
 
     def __init__(self, levels: tuple[str, ...], is_literal: bool = False) -> None:
@@ -110,7 +110,7 @@ def _without_form(text: str) -> str:
     numeral = numerals.readings(text).get(numerals.POINT)
     if numeral is not None and not numeral.unit:
         return _text(numeral.value)
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
 
 
 def _code(text: str) -> int:
