@@ -8,9 +8,11 @@ from torch import Tensor
 from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import origins
+from torch_psdca.data.copies import Distinct
 from torch_psdca.data.level_means import CrossFit, codes_of, cross_fit
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.tables.kinds import ColumnKind
+from torch_psdca.tables.tensors import as_indices
 from torch_psdca.tables.vocabulary import MOST_LEVELS
 
 # Beside its mean, a level gets an input of its own from so many rows on. With fewer, the two
@@ -42,24 +44,22 @@ class _Tally(NamedTuple):
 
     def combined(self) -> "_Tally":
         """With one entry for each code."""
-        codes, places = self.codes.unique(return_inverse=True)
+        firsts, places = Distinct.among(self.codes)
 
         def reduced(values: Tensor, how: str) -> Tensor:
-            start = values.new_zeros(len(codes))
-            return start.scatter_reduce(0, places, values, how, include_self=False)
+            return values[firsts].scatter_reduce(0, places, values, how, include_self=False)
 
-        order = reduced(torch.arange(len(places), device="cpu"), "amin").argsort()
         return _Tally(
-            codes=codes[order],
-            rows=reduced(self.rows, "sum")[order],
-            weights=reduced(self.weights, "sum")[order],
-            first_origins=reduced(self.first_origins, "amin")[order],
-            last_origins=reduced(self.last_origins, "amax")[order],
+            codes=self.codes[firsts],
+            rows=reduced(self.rows, "sum"),
+            weights=reduced(self.weights, "sum"),
+            first_origins=reduced(self.first_origins, "amin"),
+            last_origins=reduced(self.last_origins, "amax"),
         )
 
 
 def census(rows: TrainingSet, kinds: tuple[str, ...], ranks: Ranks, dtype: torch.dtype) -> Census:
-    texts = _indices([column for column, kind in enumerate(kinds) if kind == ColumnKind.TEXT])
+    texts = as_indices([column for column, kind in enumerate(kinds) if kind == ColumnKind.TEXT])
     columns: list[int] = []
     codes: list[int] = []
     crowded = []
@@ -80,8 +80,8 @@ def census(rows: TrainingSet, kinds: tuple[str, ...], ranks: Ranks, dtype: torch
         commonest = tally.weights[has_input].argsort(descending=True, stable=True)[:MOST_LEVELS]
         codes += tally.codes[has_input][commonest].tolist()
         columns += [column] * len(commonest)
-    means = cross_fit(rows, _indices(crowded), ranks, dtype) if crowded else None
-    return Census(_indices(columns), _indices(codes), means, has_a_row_a_level)
+    means = cross_fit(rows, as_indices(crowded), ranks, dtype) if crowded else None
+    return Census(as_indices(columns), as_indices(codes), means, has_a_row_a_level)
 
 
 def _tally(rows: TrainingSet, cells: Tensor, ranks: Ranks) -> _Tally:
@@ -91,7 +91,3 @@ def _tally(rows: TrainingSet, cells: Tensor, ranks: Ranks) -> _Tally:
     by_row = _Tally(cells[is_present].long(), torch.ones_like(of_rows), weights, of_rows, of_rows)
     by_rank = ranks.row_holders(by_row.combined())
     return _Tally(*map(torch.cat, zip(*by_rank, strict=True))).combined()
-
-
-def _indices(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")

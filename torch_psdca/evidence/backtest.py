@@ -89,6 +89,7 @@ class Backtest:
         )
         residuals = everything.predictions(self._features) - self._targets
         self._left_out = (residuals / (1 - leverage.T[:, :, None]).clamp(min=1e-3)).square()
+        self._ridge = self._best(self._left_out)
 
     def excess_of_groups(self, groups: Tensor) -> Tensor:
         """Of the mean square error on new groups, over that on new rows of known ones, `[K]`."""
@@ -138,13 +139,13 @@ class Backtest:
             inputs[:, time.number] = recent[:, time.number].mean()
         else:
             inputs[:, time.ramps] = recent[:, time.ramps].amax(0)
-        best = self._best(self._left_out)
-        errors = cut.fit.predictions(self._features_of(inputs))[best] - self._targets[cut.is_later]
+        predictions = cut.fit.predictions(self._features_of(inputs))[self._ridge]
+        errors = predictions - self._targets[cut.is_later]
         weights = self._weights[cut.is_later]
         return Later(
             horizons=cut.horizons,
             squares=weights * errors.square(),
-            usual=weights * self._left_out[best, cut.is_later],
+            usual=weights * self._left_out[self._ridge, cut.is_later],
         )
 
     def _features_of(self, inputs: Inputs) -> Tensor:

@@ -12,6 +12,7 @@ from torch_psdca.data.census import Census
 from torch_psdca.network.standardisation import two_parts
 from torch_psdca.tables.encoding import Encoding
 from torch_psdca.tables.kinds import ColumnKind
+from torch_psdca.tables.tensors import as_indices
 
 WIDE = 64  # A row of so many numbers may be pixels or an embedding, and gets no ramps.
 RAMPS = Proportional(1, least=4, most=48)  # For a number, by √rows. More see finer thresholds.
@@ -35,8 +36,8 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: 
     numbers += [(column, period) for column in dates for period in _periods(cells[:, column])]
     may_have_ramps = len(numbers)  # A level's mean is too rough for a threshold.
     numbers += [(column, 0) for column in range(len(kinds), cells.shape[1])]
-    columns = _indices([column for column, _ in numbers])
-    periods = _indices([period for _, period in numbers])
+    columns = as_indices([column for column, _ in numbers])
+    periods = as_indices([period for _, period in numbers])
     values = cells[:, columns].where(periods == 0, cells[:, columns] % periods.clamp(min=1))
 
     centre = factor = cells.new_empty(0)
@@ -85,7 +86,7 @@ def _ramps(standardised: Tensor) -> _Ramps:
                 owners += [index] * (len(edges) - 1)
                 ends.append(edges.unfold(0, 2, 1))
     start, stop = torch.cat(ends).T
-    return _Ramps(number=_indices(owners), start=start, stop=stop)
+    return _Ramps(number=as_indices(owners), start=start, stop=stop)
 
 
 def _edges(values: Tensor, ramps: int) -> Tensor:
@@ -98,7 +99,3 @@ def _edges(values: Tensor, ramps: int) -> Tensor:
     wanted = rows_up_to[-1] * torch.arange(ramps + 1, device="cpu") // ramps
     edges: Tensor = distinct[torch.searchsorted(rows_up_to, wanted)].unique()
     return edges
-
-
-def _indices(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")

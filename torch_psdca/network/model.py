@@ -451,9 +451,9 @@ def mark_written(model: MeanFieldNet, columns: Columns, levels: tuple[float, ...
 
 
 def for_serving(model: MeanFieldNet) -> MeanFieldNet:
-    """Frozen, in float64, where a row's prediction does not depend on the rows beside it."""
+    """Freezes it in float64, where a row's prediction does not depend on the rows beside it."""
     with torch.inference_mode(False):  # Only other tensors tell when they have been changed.
-        served = copy.deepcopy(model).cpu().double().requires_grad_(False)
+        served = model.cpu().double().requires_grad_(False)
     served._is_served = True
     return served
 

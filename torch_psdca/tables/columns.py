@@ -26,7 +26,7 @@ from torch_psdca.tables.frames import (
     is_frame,
     table_of,
 )
-from torch_psdca.tables.kinds import EXACT_UP_TO, ColumnKind, decided
+from torch_psdca.tables.kinds import ColumnKind, are_exact, decided
 from torch_psdca.tables.tensors import as_sparse_rows, as_tensor, require_same_columns
 from torch_psdca.tables.vocabulary import LEAST_CODE, Vocabulary
 
@@ -220,7 +220,7 @@ def _holds_floats(x: Any) -> bool:
     if is_sparse(x):
         return True
     if isinstance(x, Tensor):
-        return x.dtype != torch.int64 or _are_exact(x.cpu().numpy())
+        return x.dtype != torch.int64 or are_exact(x.cpu().numpy())
     if is_frame(x) or np.ma.is_masked(x):
         return False
     if isinstance(x, (list, tuple)):  # A row that is a plain list is read cell by cell.
@@ -229,8 +229,4 @@ def _holds_floats(x: Any) -> bool:
     dtype = getattr(x, "dtype", None)
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc":
         return False
-    return dtype not in (np.int64, np.uint64) or _are_exact(x)
-
-
-def _are_exact(integers: Any) -> bool:
-    return max(int(np.max(integers, initial=0)), -int(np.min(integers, initial=0))) < EXACT_UP_TO
+    return dtype not in (np.int64, np.uint64) or are_exact(x)

@@ -60,18 +60,23 @@ def decided(column: Column) -> Decided:
     if as_dates is None or (as_dates.strays and _are_few(as_dates, column)):
         return LEVELS
     spelling = _spelling(column, as_dates, "dates")
-    found = list(cells.meanings(column, as_dates.readings, spelling.style))
-    return Decided(ColumnKind.DATE, spelling._replace(zone=times.zone_name(found)))
+    found = cells.meanings(column, as_dates.readings, spelling.style)
+    zone = times.zone_name(time.tzinfo for time in found)
+    return Decided(ColumnKind.DATE, spelling._replace(zone=zone))
+
+
+def are_exact(integers: Any) -> bool:
+    """Whether floats hold them all."""
+    return max(int(np.max(integers, initial=0)), -int(np.min(integers, initial=0))) < EXACT_UP_TO
 
 
 def _of_array(column: Column) -> Decided:
     values = np.asarray(column.cells)
     if values.dtype.kind == "M":
-        zone = None if column.zone is None else times.zone_name([column.zone])
-        return Decided(ColumnKind.DATE, Spelling(zone=zone))
+        return Decided(ColumnKind.DATE, Spelling(zone=times.zone_name([column.zone])))
     if values.dtype.kind == "f" and np.isnan(values).all():
         return EMPTY
-    if values.dtype.kind in "iu" and (np.abs(values.astype(float)) >= EXACT_UP_TO).any():
+    if values.dtype.kind in "iu" and not are_exact(values):
         return _of_integers(np.unique(values).tolist(), Spelling())
     return Decided(ColumnKind.NUMBER)
 

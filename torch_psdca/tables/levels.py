@@ -6,10 +6,10 @@ from torch import Tensor, nn
 CODE_BITS = 48  # Of a text's hash. Float64 holds them exactly.
 
 
-def level_keys(slots: Tensor, codes: Tensor) -> Tensor:
+def level_keys(slots: Tensor, codes: Tensor, code_bits: int = CODE_BITS) -> Tensor:
     """One number for a level's code and its column's slot. A missing cell gets no level's."""
-    codes_a_slot = 281_474_976_710_656  # 2**CODE_BITS. TorchScript reads no global.
-    return slots * codes_a_slot + codes.long().masked_fill(codes.isnan(), -(codes_a_slot << 14))
+    codes_a_slot = 1 << code_bits  # It is an argument, since TorchScript reads no global.
+    return slots * codes_a_slot + codes.long().masked_fill(codes.isnan(), -(1 << 62))
 
 
 def places_among(sorted_keys: Tensor, keys: Tensor) -> Tensor:

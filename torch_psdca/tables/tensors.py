@@ -29,6 +29,11 @@ def as_tensor(values: Any, name: str) -> Tensor:
     return tensor
 
 
+def as_indices(values: list[int]) -> Tensor:
+    """On the CPU, and integers even if there are none."""
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
 def as_sparse_rows(matrix: Any, name: str) -> SparseRows:
     """From SciPy's or PyTorch's sparse matrix."""
     if matrix.ndim != 2:

@@ -1,6 +1,7 @@
 """Dates and times, as objects or as text, and their seconds since 1970 on a wall clock."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from typing import Any
@@ -65,9 +66,9 @@ def as_datetime(cell: Any) -> datetime | None:
     return datetime(cell.year, cell.month, cell.day) if isinstance(cell, date) else None
 
 
-def zone_name(times: list[datetime] | list[tzinfo]) -> str | None:
+def zone_name(zones: Iterable[tzinfo | None]) -> str | None:
     """That of the zone that all share, if any. Offsets that vary name no zone."""
-    names = {_name(time if isinstance(time, tzinfo) else time.tzinfo) for time in times}
+    names = set(map(_name, zones))
     return names.pop() if len(names) == 1 else None
 
 

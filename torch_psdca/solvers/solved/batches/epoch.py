@@ -39,9 +39,7 @@ def begin(epoch: SolvedEpoch, state: SolvedState, plan: BeforeBatches) -> Solved
         draws = problem.prior_std * normal((count, directions), problem.like, epoch.generator)
         positions = functional.pad(draws, (width - directions, 2 * problem.hidden.outputs))
     network = Network.of(problem, positions)
-    probe = problem.split.probe
-    base = quantiles.eased(problem, network.predictions(problem, probe.inputs))
-    probe = probe._replace(loss=replace(probe.loss, base=base))
+    probe = quantiles.eased(problem, network.predictions(problem, problem.split.probe.inputs))
     network = centred(problem, network, probe, FIRST_CENTRING_ROUNDS).network
     (positions,) = epoch.ranks.broadcast(network.positions())
     return replace(
@@ -71,9 +69,8 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
     probe = problem.split.probe
     old = Network.of(problem, last.best)
     old_predictions = old.predictions(problem, probe.inputs)
-    base = quantiles.eased(problem, old_predictions)
-    eased = replace(problem, loss=replace(problem.loss, base=base))
-    eased_probe = probe._replace(loss=replace(probe.loss, base=base))
+    eased_probe = quantiles.eased(problem, old_predictions)
+    eased = replace(problem, loss=replace(problem.loss, base=eased_probe.loss.base))
     curvature = mean_over_ranks(problem, eased_probe.loss.curvature(old_predictions))
 
     duals = state.duals.clone()

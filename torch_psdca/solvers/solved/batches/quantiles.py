@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_psdca.losses import Loss
 from torch_psdca.losses.quantile import Quantile
 from torch_psdca.solvers.solved.batches.scoring import mean_over_ranks
 from torch_psdca.solvers.solved.problem import SolvedProblem
@@ -21,15 +20,17 @@ STRETCHES = tuple(1 + step / 20 for step in range(21))  # Factors on the levels'
 Predict = Callable[[Rows, Tensor], Tensor]  # From some rows and a solution z.
 
 
-def eased(problem: SolvedProblem, predictions: Tensor) -> Loss:
-    """The loss for the steps from a model with these `predictions` on the probe."""
-    base = problem.loss.base
+def eased(problem: SolvedProblem, predictions: Tensor) -> Rows:
+    """The probe, with the loss for the steps from a model with these `predictions` on it."""
+    probe = problem.split.probe
+    base = probe.loss.base
     if not isinstance(base, Quantile):
-        return base
-    errors = (predictions - problem.split.probe.loss.targets).abs()
+        return probe
+    errors = (predictions - probe.loss.targets).abs()
     typical = errors.clamp(max=1).mean(1).mean(0, keepdim=True)  # Outliers must not count.
     width = EASING * float(mean_over_ranks(problem, typical))
-    return replace(base, width=max(base.width, width))
+    base = replace(base, width=max(base.width, width))
+    return probe._replace(loss=replace(probe.loss, base=base))
 
 
 def shifts(problem: SolvedProblem, predict: Predict, unseen: Tensor, final: Tensor) -> Tensor:
