@@ -10,7 +10,7 @@ from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.standard import Standard
 from torch_psdca.network.model import MeanFieldNet, built_in_layers, columns_of
 from torch_psdca.network.neurons import kind_of
-from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
+from torch_psdca.tables.tensors import as_tensor, require_aligned
 from torch_psdca.training.context import plain_mode
 
 __all__ = ["kernel_alignment", "singular_values"]
@@ -38,7 +38,7 @@ def kernel_alignment(model: MeanFieldNet, x: Any, y: Any) -> float:
         inputs = checked_inputs(Blocks.held([columns_of(model).codes(x, "x")]), model).whole()
         targets = as_tensor(y, "y")
         targets = checked_labels(targets, len(inputs), model.particles.dtype)
-        warn_if_misaligned(x=x, y=y)
+        require_aligned(x=x, y=y)
         standard = Standard.of(model)
         if standard is not None:
             inputs = standard.maps.inputs(inputs)

@@ -18,6 +18,7 @@ from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.randomness import resolve_seed
 from torch_psdca.data import loaders
 from torch_psdca.data.arrays import row_indices
+from torch_psdca.data.draws import Draws
 from torch_psdca.data.source import Source
 from torch_psdca.deployment.calibration import predictive
 from torch_psdca.deployment.compression import compress
@@ -43,7 +44,7 @@ from torch_psdca.training.path import Walk
 from torch_psdca.training.record import FitResult, PathResult, Record
 from torch_psdca.training.reporting import Logbook, reporter
 from torch_psdca.training.run import Hyperparameters, Run
-from torch_psdca.training.start import draw_seeds, start
+from torch_psdca.training.start import start
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -140,7 +141,7 @@ class PSDCA(torch.optim.Optimizer):
         ranks.require_same(shared | {"whether there are groups": groups is not None})
         own_seed = resolve_seed(seed)
         with plain_mode(model):
-            seeds = draw_seeds(draws, seed, ranks.rank)
+            seeded_draws = None if draws is None else Draws.of(draws, seed, ranks.rank)
             with ranks.reading() as summed:
                 source = Source.read(
                     family.budget,
@@ -149,7 +150,7 @@ class PSDCA(torch.optim.Optimizer):
                     sample_weight,
                     groups=groups,
                     backbone=backbone,
-                    draw_seeds=seeds,
+                    draws=seeded_draws,
                     summed=summed,
                 )
             self._run, settings = start(

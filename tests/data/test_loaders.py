@@ -1,13 +1,14 @@
 import random
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support import assert_same_bits, build, sample, seeded, snapshot, stepped
+from torch_psdca.data.indices import dataset_indices
 
 X, Y = sample()
 ROWS = TensorDataset(X, Y)
@@ -30,16 +31,33 @@ class Stream(data.IterableDataset):
         return iter(ROWS)
 
 
+class OpenedInWorkers(data.Dataset):
+    rows = None
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, i):
+        return self.rows[i]
+
+
+def open_rows(worker):
+    data.get_worker_info().dataset.rows = ROWS
+
+
 def from_dicts(rows):
     return torch.stack([row["x"] for row in rows]), torch.stack([row["y"] for row in rows])
 
 
 DICTS = Rows(lambda i: {"x": X[i], "y": Y[i]})
 EVERY = list(range(24))
+INDEXED_HEAD = TensorDataset(X[:2], Y[:2], torch.arange(2))
 SOURCES = {
     "dataset": (ROWS, EVERY),
     "numpy rows with an index": (Rows(lambda i: (X[i].numpy(), float(Y[i]), i)), EVERY),
     "list of rows": (list(ROWS), EVERY),
+    "subset with an index": (data.Subset(TensorDataset(X, Y, torch.arange(24)), SOME), SOME),
+    "parts with an index": (TensorDataset(X, Y, torch.arange(24)) + INDEXED_HEAD, [*EVERY, 0, 1]),
     "subset": (data.Subset(ROWS, SOME), SOME),
     "short last batch": (DataLoader(ROWS, 7), EVERY),
     "shuffled": (DataLoader(ROWS, 7, shuffle=True, drop_last=True), EVERY),
@@ -48,7 +66,7 @@ SOURCES = {
     "tensor sampler": (DataLoader(ROWS, 2, sampler=torch.tensor(SOME)), sorted(SOME)),
     "batch sampler": (DataLoader(ROWS, batch_sampler=[SOME[:2], SOME[2:]]), sorted(SOME)),
     "collate_fn": (DataLoader(DICTS, 5, collate_fn=from_dicts), EVERY),
-    "workers": (DataLoader(ROWS, 12, num_workers=1), EVERY),
+    "workers": (DataLoader(OpenedInWorkers(), 12, num_workers=1, worker_init_fn=open_rows), EVERY),
 }
 
 
@@ -56,9 +74,7 @@ SOURCES = {
 def test_a_pass_is_one_epoch_on_the_rows_that_are_yielded(name):
     source, rows = SOURCES[name]
     steps = len(source) if isinstance(source, DataLoader) else 1
-    with pytest.warns(UserWarning, match="ignores the third") if "index" in name else nullcontext():
-        run = build(source)
-    assert_same_bits(stepped(*run, 3 * steps), stepped(*build((X[rows], Y[rows])), 3))
+    assert_same_bits(stepped(*build(source), 3 * steps), stepped(*build((X[rows], Y[rows])), 3))
 
 
 def test_fit_runs_whole_epochs_on_a_loader():
@@ -97,6 +113,9 @@ def test_augmentation_gets_a_warning_and_the_global_generators_are_kept():
         (DataLoader(ROWS, sampler=data.DistributedSampler(ROWS, 2, 0)), "DistributedSampler"),
         (DataLoader(ROWS, sampler=data.RandomSampler(ROWS, num_samples=9)), "same rows"),
         (DataLoader(ROWS, batch_size=None), "batch_size=None"),
+        (TensorDataset(X, Y, Y.abs()), "third only if it is the row's index"),
+        (TensorDataset(X, Y, torch.arange(24).flip(0)), "sample_weight"),
+        (Rows(lambda i: (X[i], Y[i], i, "note")), "4 items"),
         (DICTS, "collate_fn"),
         (data.Subset(ROWS, []), "no rows"),
         (Rows(lambda i: (X[i, : 1 + i % 2], Y[i])), "differ in width"),
@@ -106,3 +125,27 @@ def test_augmentation_gets_a_warning_and_the_global_generators_are_kept():
 def test_what_cannot_be_read_is_named(source, message):
     with pytest.raises(ValueError, match=message):
         build(source)
+
+
+def lightnings(sampler, rank):
+    wrapper = DistributedSamplerWrapper(sampler, num_replicas=2, rank=rank)
+    return DataLoader(ROWS, 2, sampler=wrapper)
+
+
+@pytest.mark.parametrize("sampler", [data.SubsetRandomSampler(SOME), SOME], ids=["random", "list"])
+def test_ranks_share_only_the_rows_of_a_sampler_that_lightning_has_wrapped(sampler):
+    shares = [dataset_indices(lightnings(sampler, rank), is_sharded=True) for rank in (0, 1)]
+    assert shares == [[3, 7, 20], [4, 11]]
+
+
+@pytest.mark.parametrize(
+    "sampler", [data.WeightedRandomSampler(Y.abs(), 24), data.RandomSampler(ROWS, num_samples=9)]
+)
+def test_a_wrapped_sampler_that_yields_other_rows_on_each_pass_is_refused(sampler):
+    with pytest.raises(ValueError, match=type(sampler).__name__):
+        dataset_indices(lightnings(sampler, rank=0), is_sharded=True)
+
+
+def test_a_distributed_sampler_of_the_first_rows_leaves_out_the_rest():
+    loader = DataLoader(ROWS, 2, sampler=data.DistributedSampler(range(5), 2, 1))
+    assert dataset_indices(loader, is_sharded=True) == [1, 3]

@@ -85,6 +85,45 @@ def test_draws_teach_an_invariance_and_follow_from_the_seed():
     assert rms(first[0](x[100:])[:, 0] - x[100:, 0].abs()) < 0.15
 
 
+class Jittered(Dataset):
+    rows = None
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, row):
+        return self.rows[row] + torch.randn(20) + np.random.rand(), Y[row]
+
+    def open(self, worker=None):
+        self.rows = X
+        return self
+
+
+def test_draws_resume_with_any_batch_size_memory_limit_and_workers():
+    first = start(DataLoader(Jittered().open(), 10), draws=2)
+    stepped(*first, 1)
+    in_workers = Jittered()
+    others = [
+        start(DataLoader(Jittered().open(), 7), draws=2),
+        start(Jittered().open(), draws=2, memory_limit=1.5e5),
+        start(
+            DataLoader(in_workers, 50, num_workers=1, worker_init_fn=in_workers.open),
+            draws=2,
+            memory_limit=1.5e5,
+        ),
+    ]
+    for _, optimizer in others:
+        optimizer.load_state_dict(first[1].state_dict())
+        assert_same_bits(optimizer.duals, first[1].duals)
+
+
+def test_more_draws_than_the_limit_are_refused_before_any_is_made():
+    rows = Rows(X, Y)
+    with pytest.raises(ValueError, match="draws=1,000,000,000 is more than the 10,000"):
+        start(rows, draws=10**9)
+    assert rows.reads == 0
+
+
 @pytest.mark.parametrize("options", [{"draws": 2}, {"shard": "rows"}, {"memory_limit": LIMIT}])
 def test_a_bounded_neuron_names_relu(options):
     with pytest.raises(ValueError, match='neuron="relu"'):

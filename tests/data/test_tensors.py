@@ -33,11 +33,18 @@ def test_what_is_not_a_table_of_numbers_is_named(data, message):
         build(data)
 
 
-def test_a_third_item_and_a_reordered_index_get_warnings():
-    with pytest.warns(UserWarning, match="ignores the third"):
-        build(TensorDataset(X, Y, Y))
-    with pytest.warns(UserWarning, match=r"y.loc\[x.index\]"):
-        build((FRAME, pd.Series(Y.numpy())[::-1]))
+@pytest.mark.parametrize("shuffled", ["y", "sample_weight", "groups"])
+def test_an_index_in_another_order_is_refused_with_both_ways_to_match_it(shuffled):
+    given = {"y": pd.Series(Y.numpy()), "sample_weight": FRAME.age**2, "groups": FRAME.age > 0}
+    given[shuffled] = given[shuffled][::-1]
+    with pytest.raises(ValueError, match=rf"{shuffled}.loc\[x.index\].* {shuffled}.to_numpy"):
+        build((FRAME, given.pop("y")), **given)
+
+
+def test_a_dataset_with_columns_is_no_frame():
+    rows = TensorDataset(X, Y)
+    rows.columns = ["a", "b", "c"]
+    assert_same_bits(stepped(*build(rows)), stepped(*build((X, Y))))
 
 
 def test_the_model_takes_arrays_and_frames():

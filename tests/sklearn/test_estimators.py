@@ -238,8 +238,8 @@ def test_a_pickle_from_before_neuron_keeps_the_model_that_its_settings_chose():
 
 
 @pytest.mark.parametrize("shuffled", ["y", "sample_weight"])
-def test_an_index_in_another_order_gets_a_warning(shuffled):
+def test_an_index_in_another_order_is_refused(shuffled):
     x, y = (values.numpy() for values in sine())
     rows = {"y": pd.Series(y), "sample_weight": pd.Series(1 + y**2)}
-    with pytest.warns(UserWarning, match=f"X and {shuffled} have the same index"):
+    with pytest.raises(ValueError, match=f"X and {shuffled} have the same index"):
         MeanFieldRegressor(**QUICK).fit(pd.DataFrame(x), **rows | {shuffled: rows[shuffled][::-1]})

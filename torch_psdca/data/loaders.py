@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +16,14 @@ from torch.utils.data import DataLoader, Dataset
 from torch_psdca.core.sizes import divided_up
 from torch_psdca.core.sparse import is_sparse
 from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.draws import Draws
+from torch_psdca.data.fetching import Fetcher, Job
 from torch_psdca.data.generators import generators_restored
-from torch_psdca.data.indices import dataset_indices
+from torch_psdca.data.indices import are_own_indices, dataset_indices
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.frames import Names, column_names, is_frame, sliced
 from torch_psdca.tables.targets import without_text
-from torch_psdca.tables.tensors import as_tensor, warn_if_misaligned
+from torch_psdca.tables.tensors import as_tensor
 
 BATCH = 256  # The rows that a user's code gets at once, unless a loader says otherwise.
 REREAD_ROWS = 64  # So many are read twice. More catch rarer augmentations, and take longer.
@@ -49,19 +50,9 @@ class Rows(NamedTuple):
     table: Any = None
 
 
-class _Job(NamedTuple):
-    """The indices of a batch, and the seed of its augmentation if it is one of several draws."""
-
-    indices: Sequence[Any]
-    seed: int | None = None
-
-
 class _Batch(NamedTuple):
-    """`items` counts what the data set gives for a row."""
-
     x: Any
     y: Tensor
-    items: int
 
 
 def _never_stream(rows: int) -> None:
@@ -75,7 +66,7 @@ class Reader:
     Attributes:
         stream_length: Maps their number to the length of a block to stream them in, or to None. It
             raises if they are too many.
-        draw_seeds: One for each draw of an augmented data set.
+        draws: Those of an augmented data set, or None to take its rows once.
         takes_keywords: Whether x may be a dict of a backbone's keyword arguments.
         is_sharded: Whether a DistributedSampler may pick this rank's rows.
         is_held_out: Whether the rows are no training rows, and so add nothing to the `columns`.
@@ -83,10 +74,14 @@ class Reader:
 
     columns: Columns
     stream_length: Callable[[int], int | None] = _never_stream
-    draw_seeds: tuple[int, ...] = ()
+    draws: Draws | None = None
     takes_keywords: bool = False
     is_sharded: bool = False
     is_held_out: bool = False
+
+    @property
+    def draw_count(self) -> int:
+        return 1 if self.draws is None else len(self.draws.seeds)
 
     def read(self, data: Data) -> Rows:
         if isinstance(data, (tuple, list)):
@@ -108,9 +103,8 @@ class Reader:
             return rows._replace(batches=len(data))
 
     def _pair(self, x: Any, y: Any) -> Rows:
-        if self.draw_seeds:
+        if self.draws is not None:
             raise ValueError("draws needs a Dataset that augments its rows, but data is a pair")
-        warn_if_misaligned(x=x, y=y)
         columns = self.columns if self.is_held_out else self.columns.for_training_on(x)
         table = None if columns.kinds is None or isinstance(x, Tensor) else x
         if not hasattr(x, "shape"):
@@ -139,63 +133,49 @@ class Reader:
     def _loaded(self, loader: DataLoader[Any], indices: Sequence[Any]) -> Rows:
         if not len(indices):
             raise ValueError("the data has no rows")
-        length = self.stream_length(len(indices) * max(1, len(self.draw_seeds)))
+        length = self.stream_length(len(indices) * self.draw_count)
         is_streamed = length is not None
-        size = getattr(loader.batch_sampler, "batch_size", None) or BATCH
-        if length is not None and not self.takes_keywords:  # Keywords are padded batch by batch.
-            size = length
-        jobs = self._jobs(indices, size)
-        read = partial(self._batch, loader)
-        if loader.num_workers and not self.draw_seeds:
-            batches = map(self._split, _by_workers(loader, jobs))
-        else:
-            batches = map(read, jobs)
+        size = self._batch_size(loader, length)
+        parts = [indices[start : start + size] for start in range(0, len(indices), size)]
+        jobs = list(map(Job, parts)) if self.draws is None else self.draws.jobs(parts)
+        reread = jobs[: divided_up(REREAD_ROWS, size)]
+        fetcher = Fetcher(loader)
+        fetched = fetcher.batches(jobs + reread)
 
-        reread = divided_up(REREAD_ROWS, size)
         xs: list[Any] = []
         ys = []
-        for batch in batches:
+        for job, items in zip(jobs, fetched, strict=False):
+            batch = self._split(items)
+            _refuse_further_items(items, loader.dataset, job)
             # Copies, since a worker's tensor holds a file open for as long as it lives.
             ys.append(batch.y.clone())
-            if not is_streamed or len(xs) < reread:
+            if not is_streamed or len(xs) < len(reread):
                 xs.append(copy.deepcopy(batch.x) if isinstance(batch.x, dict) else batch.x.clone())
-        _warn_of_further_items(batch.items)
-        for x, y, job in zip(xs, ys, jobs[:reread], strict=False):
-            again = read(job)
-            if not _same((x, y), (again.x, again.y)):
-                warnings.warn(
-                    "the dataset's rows change between reads. PSDCA reads each row once and trains "
-                    'on that copy. For random augmentation, pass draws, which needs neuron="relu"',
-                    stacklevel=2,
-                )
-                break
+        first_reads = list(zip(xs, ys, strict=False))[: len(reread)]
+        if not _same(first_reads, [tuple(self._split(items)) for items in fetched]):
+            warnings.warn(
+                "the dataset's rows change between reads. PSDCA reads each row once and trains "
+                'on that copy. For random augmentation, pass draws, which needs neuron="relu"',
+                stacklevel=2,
+            )
         if len({y.shape[1:] for y in ys}) > 1:
             raise ValueError("the dataset's rows differ in width")
         lengths = [len(y) for y in ys]
         if is_streamed:
-            blocks = Blocks(lengths, partial(_inputs, read, jobs))
+            blocks = Blocks(lengths, partial(self._inputs, fetcher, jobs))
         else:
             blocks = Blocks.held(xs, lengths)
         return Rows(x=blocks, y=torch.cat(ys), is_streamed=is_streamed, columns=self.columns)
 
-    def _jobs(self, indices: Sequence[Any], size: int) -> list[_Job]:
-        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-        if not self.draw_seeds:
-            return [_Job(batch) for batch in batches]
-        return [
-            _Job(batch, seed=seed + number)
-            for seed in self.draw_seeds
-            for number, batch in enumerate(batches)
-        ]
+    def _batch_size(self, loader: DataLoader[Any], stream_length: int | None) -> int:
+        if self.draws is not None and self.draws.rows_a_seed is not None:
+            return self.draws.rows_a_seed
+        if stream_length is not None and not self.takes_keywords:  # Those are padded by the batch.
+            return stream_length
+        return getattr(loader.batch_sampler, "batch_size", None) or BATCH
 
-    def _batch(self, loader: DataLoader[Any], job: _Job) -> _Batch:
-        dataset: Any = loader.dataset
-        with nullcontext() if job.seed is None else generators_restored(seed=job.seed):
-            if getattr(dataset, "__getitems__", None):
-                rows = dataset.__getitems__(list(job.indices))
-            else:
-                rows = [dataset[index] for index in job.indices]
-            return self._split(_collate(loader.collate_fn, rows))
+    def _inputs(self, fetcher: Fetcher, jobs: list[Job], index: int) -> Any:
+        return self._split(fetcher.batch(jobs[index])).x
 
     def _split(self, batch: Any) -> _Batch:
         if isinstance(batch, Mapping) and self.takes_keywords:
@@ -216,15 +196,11 @@ class Reader:
         else:
             x = _column(self.columns.codes(x, "x") if is_frame(x) else x, "x")
             x = self.columns.of_tensor(x)
-        return _Batch(x=x, y=_column(y, "y"), items=len(batch))
+        return _Batch(x=x, y=_column(y, "y"))
 
 
 def _sliced(columns: Columns, x: Any, length: int, index: int) -> Any:
     return columns.codes(sliced(x, slice(index * length, (index + 1) * length)), "x")
-
-
-def _inputs(read: Callable[[_Job], _Batch], jobs: list[_Job], index: int) -> Any:
-    return read(jobs[index]).x
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -235,12 +211,14 @@ def _same(first: Any, second: Any) -> bool:
     return True
 
 
-def _warn_of_further_items(items: int) -> None:
-    if items > 2:
-        warnings.warn(
-            f"each row has {items} items. PSDCA takes the first as x and the second as y, and "
-            "ignores the third and any later one. That is right if it is the row's index",
-            stacklevel=5,
+def _refuse_further_items(items: Any, dataset: Any, job: Job) -> None:
+    if isinstance(items, Mapping):
+        return
+    if not all(are_own_indices(values, dataset, job.indices) for values in items[2:]):
+        raise ValueError(
+            f"each row has {len(items)} items. PSDCA takes the first as x and the second as y, and "
+            "a third only if it is the row's index. Give it rows of (x, y), with any weights as "
+            "sample_weight"
         )
 
 
@@ -261,36 +239,6 @@ def _require_map_style(dataset: Any) -> None:
             "data must be a pair (x, y), a Dataset with a length or a DataLoader, "
             f"got {type(dataset).__name__}"
         )
-
-
-def _by_workers(loader: DataLoader[Any], jobs: list[_Job]) -> DataLoader[Any]:
-    return DataLoader(
-        loader.dataset,
-        batch_sampler=[list(job.indices) for job in jobs],
-        collate_fn=partial(_collate, loader.collate_fn),
-        num_workers=loader.num_workers,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-
-
-def _collate(collate: Callable[[Any], Any], rows: Any) -> Any:
-    if collate is torch_data.default_collate:  # It would drop the masks.
-        for row in rows:
-            _require_unmasked(row)
-    try:
-        return collate(rows)
-    except RuntimeError as error:
-        if "size" not in str(error):
-            raise
-        raise ValueError(f"the dataset's rows differ in width: {error}") from error
-
-
-def _require_unmasked(row: Any) -> None:
-    if isinstance(row, (tuple, list)):
-        for name, item in zip(("x", "y"), row, strict=False):
-            if np.ma.is_masked(item):
-                raise ValueError(f"a row of the dataset has a masked value in {name}. Fill it")
 
 
 def _column(values: Any, name: str) -> Tensor:

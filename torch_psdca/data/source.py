@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from torch_psdca.data import loaders
 from torch_psdca.data.arrays import checked_inputs, checked_labels
 from torch_psdca.data.backbone import head_inputs
 from torch_psdca.data.blocks import Blocks
+from torch_psdca.data.draws import Draws
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet, training_set
@@ -20,7 +21,16 @@ from torch_psdca.losses.vetting import vet
 from torch_psdca.network.model import MeanFieldNet, columns_of
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.frames import Names
-from torch_psdca.tables.tensors import require_same_columns, warn_if_misaligned
+from torch_psdca.tables.tensors import require_aligned, require_same_columns
+
+
+class _Redraw(NamedTuple):
+    """`read` takes the user's augmented data set again, with other draws."""
+
+    read: Callable[[Draws], "Source"] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Redraw, ()  # A data set need not pickle.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +41,7 @@ class Source:
         batches: The optimizer steps that make one pass over them.
         columns: Those of x, and `target_names` those of y.
         table: The user's own x, if `given` holds the codes of its cells. It is not copied.
+        draws: Those that `given` holds, if the data set augments its rows.
     """
 
     model: MeanFieldNet
@@ -41,6 +52,8 @@ class Source:
     columns: Columns
     target_names: Names
     table: Any
+    draws: Draws | None = None
+    redraw: _Redraw = _Redraw()  # noqa: RUF009
 
     @staticmethod
     def read(
@@ -51,7 +64,7 @@ class Source:
         *,
         groups: Any = None,
         backbone: nn.Module | None = None,
-        draw_seeds: tuple[int, ...] = (),
+        draws: Draws | None = None,
         summed: Callable[[Tensor], Tensor] | None = None,
     ) -> "Source":
         """Ranks that share out the rows give a way to have a tensor `summed` over them."""
@@ -64,11 +77,20 @@ class Source:
         reader = loaders.Reader(
             columns=columns_of(model) if takes_table else Columns(),
             stream_length=budget.stream_length,
-            draw_seeds=draw_seeds,
+            draws=draws,
             takes_keywords=backbone is not None,
             is_sharded=summed is not None,
         )
-        return _read(reader, data, model, loss, sample_weight, backbone, summed, groups)
+        source = _read(reader, data, model, loss, sample_weight, backbone, summed, groups)
+        if draws is None:
+            return source
+        length = budget.stream_length(source.given.given_rows)  # An encoding will change the plan.
+
+        def read_again(other_draws: Draws) -> Source:
+            other = replace(reader, draws=other_draws, stream_length=lambda _: length)
+            return _read(other, data, model, loss, sample_weight, backbone, summed, groups)
+
+        return replace(source, redraw=_Redraw(read_again))
 
     def other(self, data: loaders.Data, sample_weight: Any = None) -> "Source":
         """Held-out rows of the same kind."""
@@ -97,6 +119,14 @@ class Source:
         if self.given.weights is not None:
             inputs = inputs.where(self.given.weights[:, 0] > 0)
         return replace(self, given=replace(self.given, inputs=inputs), columns=columns)
+
+    def drawn_by(self, rows_a_seed: int | None) -> "Source":
+        """With any draws made anew, if they were not made so many rows at a time."""
+        if self.draws is None or self.draws.rows_a_seed == rows_a_seed or not self.redraw.read:
+            return self
+        again = self.redraw.read(self.draws._replace(rows_a_seed=rows_a_seed))
+        given = replace(again.given, originals=self.given.originals, groups=self.given.groups)
+        return replace(self, given=given, draws=again.draws)
 
     @property
     def model_columns(self) -> Columns:
@@ -140,12 +170,11 @@ def _read(
     groups: Any = None,
 ) -> Source:
     rows = reader.read(data)
-    if isinstance(data, (tuple, list)):
-        indexed = data[0] if hasattr(data[0], "iloc") else data[1]
-        warn_if_misaligned(x=indexed, sample_weight=sample_weight, groups=groups)
+    if isinstance(data, (tuple, list)) and len(data) == 2:
+        require_aligned(x=data[0], y=data[1], sample_weight=sample_weight, groups=groups)
     labels = checked_labels(rows.y, len(rows.x), model.particles.dtype)
     inputs = checked_inputs(rows.x, model if backbone is None else None, rows.is_streamed)
-    draws = max(1, len(reader.draw_seeds))
+    draws = reader.draw_count
     return Source(
         model=model,
         given=training_set(inputs, labels, model, loss, sample_weight, draws, summed, groups),
@@ -155,6 +184,7 @@ def _read(
         columns=rows.columns,
         target_names=rows.target_names,
         table=rows.table,
+        draws=reader.draws,
     )
 
 

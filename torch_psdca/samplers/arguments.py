@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.arguments import count
-from torch_psdca.tables.tensors import as_tensor, require_finite, warn_if_misaligned
+from torch_psdca.tables.tensors import as_tensor, require_aligned, require_finite
 
 CHAINS = 4  # By default. That is enough for R-hat.
 
@@ -74,7 +74,7 @@ def data_columns(data: Any, like: Tensor) -> tuple[Tensor, ...]:
         named = {f"data[{index}]": values for index, values in enumerate(data)}
     else:
         named = {"data": data}
-    warn_if_misaligned(**named)
+    require_aligned(**named)
     columns = tuple(_column(values, name, like) for name, values in named.items())
     lengths = [len(column) for column in columns]
     if len(set(lengths)) != 1:

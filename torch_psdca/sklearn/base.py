@@ -25,7 +25,7 @@ from torch_psdca.optimizer import PSDCA, so_far, with_options
 from torch_psdca.sklearn.migrations import migrated
 from torch_psdca.tables.frames import Names, column_names, is_frame, row_count, table_of
 from torch_psdca.tables.targets import without_text
-from torch_psdca.tables.tensors import as_sparse_rows, require_unmasked, warn_if_misaligned
+from torch_psdca.tables.tensors import as_sparse_rows, require_aligned, require_unmasked
 from torch_psdca.training.record import FitResult
 
 MAX_EPOCHS = 200  # By default.
@@ -131,7 +131,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         fraction = self.validation_fraction
         if fraction is not None and non_negative("validation_fraction", fraction) >= 1:
             raise ValueError(f"validation_fraction must be under 1, got {fraction}")
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
+        require_aligned(X=X, y=y, sample_weight=sample_weight, groups=groups)
         require_unmasked(y, "y")
         # On copies, so that the last fit stays whole until the next one has a model.
         y = self._targets(y, **target_options)
@@ -158,7 +158,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError(f"validation must be a pair (X, y), got {type(validation).__name__}")
         X, y = validation
         try:
-            warn_if_misaligned(X=X, y=y)
+            require_aligned(X=X, y=y)
             require_unmasked(y, "y")
             y = self._targets(y, **options)
             X = self._table(X, self._encodes_columns, reset=False)

@@ -51,6 +51,7 @@ def store(run: Run) -> Stored:
         "trained": is_trained(run.model),
         "standardisation": None if run.standard is None else run.standard.stored(),
         "columns": run.source.columns._replace(levels=()).stored(),
+        "rows_a_seed": run.source.draws and run.source.draws.rows_a_seed,
         "smoothing": _smoothing(run.source.given.loss.base),
         "backbone": run.fingerprint.digest,
         "basis": _copied(run.basis),
@@ -89,8 +90,7 @@ def restore(run: Run, saved: Stored) -> None:
     _require_sound(run, state, standard, basis)
 
     run.source = source
-    if standard is not None or source.backbone is not None or base.levels:
-        run.restandardise(standard)
+    run.restandardise(standard)
     run.restore(state, basis=basis, seed=seed, idle_steps=idle_steps)
     run.fingerprint = Fingerprint(saved.get("backbone"))
     if not saved.get("trained"):  # The model that comes with it will only look trained.
@@ -134,9 +134,9 @@ def damage_explained() -> Iterator[None]:
 
 
 def _source(run: Run, saved: Stored) -> Source:
-    """The run's, with its table read as the stored run read it."""
+    """The run's, with its table read and its rows drawn as the stored run did."""
     if run.source.table is None:
-        return run.source
+        return run.source.drawn_by(saved.get("rows_a_seed"))
     if "columns" in saved:
         columns = Columns.restored(saved["columns"])
     else:

@@ -1,6 +1,5 @@
 """Turns arrays, frames and lists into tensors, or says why one is not a table of numbers."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -86,18 +85,18 @@ def require_same_columns(found: Names, trained: Names, name: str) -> None:
         )
 
 
-def warn_if_misaligned(**arguments: Any) -> None:
-    """pandas would match rows by their labels, and we match them by their place."""
+def require_aligned(**arguments: Any) -> None:
+    """pandas would match rows by their labels, and NumPy by their places. The two must agree."""
     indexed = [
         (name, values.index) for name, values in arguments.items() if hasattr(values, "iloc")
     ]
     for name, index in indexed[1:]:
         first, labels = indexed[0]
-        if not labels.equals(index) and set(labels) == set(index):
-            warnings.warn(
-                f"{first} and {name} have the same index in different orders, and rows are matched "
-                f"by their place. To match them by label, pass {name}.loc[{first}.index]",
-                stacklevel=4,
+        if not labels.equals(index) and len(labels) == len(index) and set(labels) == set(index):
+            raise ValueError(
+                f"{first} and {name} have the same index in different orders. To match their rows "
+                f"by label, pass {name}.loc[{first}.index]. To match them by place, pass "
+                f"{name}.to_numpy()"
             )
 
 

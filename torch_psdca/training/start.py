@@ -4,10 +4,6 @@ import copy
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from torch_psdca.arguments import count
-from torch_psdca.core.randomness import Purpose, stream
 from torch_psdca.data import origins
 from torch_psdca.data.census import census
 from torch_psdca.data.rarities import with_rarities
@@ -30,15 +26,6 @@ WIDE_SAMPLE = 2**21
 class Chosen(NamedTuple):
     settings: Settings
     keeps_standard: bool
-
-
-def draw_seeds(draws: int | None, seed: int | None, rank: int) -> tuple[int, ...]:
-    """With no `seed` they are the same in every run, so that such a run resumes too."""
-    if draws is None:
-        return ()
-    generator = stream(seed or 0, Purpose.DRAWS, rank, torch.device("cpu"))
-    shape = (count("draws", draws),)
-    return tuple(torch.randint(1, 2**62, shape, generator=generator, device="cpu").tolist())
 
 
 def choose(
