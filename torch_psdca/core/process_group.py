@@ -36,10 +36,18 @@ class GroupRanks(Ranks):
         self.group = group
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
+        # The backend's own name may be "undefined". This reads "cpu:gloo,cuda:nccl", or a part.
+        pairs = dist.get_backend_config(group).split(",")
+        self._device_types = [pair.partition(":")[0] for pair in pairs]
+
+    def _wire(self, values: Tensor) -> torch.device:
+        """The device from which the group can send them."""
+        if values.device.type in self._device_types:
+            return values.device
+        return torch.device(self._device_types[0])
 
     def sum(self, values: Tensor) -> Tensor:
-        needs_gpu = dist.get_backend(self.group) == "nccl"
-        total = values.to("cuda" if needs_gpu else values.device, copy=True).contiguous()
+        total = values.to(self._wire(values), copy=True).contiguous()
         with _lost_peers_explained():
             dist.all_reduce(total, group=self.group)
         return total.to(values.device)
@@ -68,12 +76,12 @@ class GroupRanks(Ranks):
 
     def broadcast(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
+        flat = flat.to(self._wire(flat))
         with _lost_peers_explained():
             dist.broadcast(flat, group=self.group, group_src=0)
         parts = flat.split([tensor.numel() for tensor in tensors])
         return tuple(
-            part.view(tensor.shape).to(tensor.dtype)
-            for part, tensor in zip(parts, tensors, strict=True)
+            part.view(tensor.shape).to(tensor) for part, tensor in zip(parts, tensors, strict=True)
         )
 
     def on_first(self, compute: Callable[[], T], device: torch.device | None = None) -> T:
@@ -152,12 +160,13 @@ class ParticleRanks(GroupRanks):
             lengths = [share.stop - share.start for share in self.shares(count)]
         else:
             lengths = self.everyones(len(own))
-        padded = own.new_zeros(max(lengths), *own.shape[1:])
+        padded = own.new_zeros(max(lengths), *own.shape[1:], device=self._wire(own))
         padded[: len(own)] = own
         parts = [torch.empty_like(padded) for _ in lengths]
         with _lost_peers_explained():
             dist.all_gather(parts, padded, group=self.group)
-        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
+        shares = [part[:length] for part, length in zip(parts, lengths, strict=True)]
+        return torch.cat(shares).to(own.device)
 
 
 def _placed(value: Any, device: torch.device) -> Any:
