@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.exact_relu import EXACT
 from benchmarks.small_problems import SMALL
-from tests.support import assert_same_bits, build, sample, seeded, stepped, tuned
+from tests.support import Cosine, assert_same_bits, build, sample, seeded, stepped, tuned
+from torch_psdca import MeanFieldNet
 from torch_psdca.core import precision
 from torch_psdca.solvers.bounded.feature_maps import ClosedForm, closed_form
 from torch_psdca.solvers.bounded.moves.momentum import Momentum
@@ -90,6 +91,28 @@ def test_both_of_pytorchs_interfaces_stay_readable_and_an_inherited_setting_stay
     finally:
         torch.backends.fp32_precision = "none"
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("part", ["backbone", "neuron"])
+def test_a_users_layers_meet_no_tf32_and_no_varying_kernels_in_cudnn(part, monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "benchmark", True)
+
+    def settings():
+        return cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.benchmark, cudnn.deterministic
+
+    seen = set()
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(lambda *_: seen.add(settings()))
+
+    class WithLayer(Cosine):
+        def __call__(self, particles, inputs):
+            return super().__call__(particles, layer(inputs))
+
+    model = MeanFieldNet(3, num_particles=20, neuron=WithLayer() if part == "neuron" else None)
+    build(model=model, backbone=layer if part == "backbone" else None)[1].step()
+    assert seen == {(False, "ieee", False, True)}
+    assert settings() == (True, "tf32", True, False)
 
 
 @pytest.mark.usefixtures("_bfloat16")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.core.precision import exact_convolutions
 from torch_psdca.data.blocks import Blocks, rows_of
 from torch_psdca.data.generators import generators_restored
 from torch_psdca.data.loaders import BATCH, TARGETS
@@ -49,7 +50,7 @@ def head_inputs(backbone: nn.Module, x: Blocks, model: MeanFieldNet) -> Blocks:
     tensors = chain(backbone.parameters(), backbone.buffers(), [model.particles])
     like = next(tensor for tensor in tensors if tensor.is_floating_point())
     parts = []
-    with _in_eval_mode(backbone), generators_restored(like.device):
+    with _in_eval_mode(backbone), generators_restored(like.device), exact_convolutions():
         for block in x:
             batches = [block] if isinstance(block, dict) else block.split(BATCH)
             parts += [_checked(called(backbone, batch, like), model) for batch in batches]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_psdca.core.precision import with_float64
 from torch_psdca.core.sizes import NUMBERS_AT_ONCE
 from torch_psdca.network.model import MeanFieldNet
 
@@ -90,9 +91,9 @@ class Budget(ABC):
 
 
 def workplace(model: MeanFieldNet) -> torch.Tensor:
-    """An empty tensor on the device and in the dtype of training. Apple's MPS has no float64."""
+    """An empty tensor on the device and in the dtype of training."""
     like = model.particles
-    return like.new_empty(0, device="cpu" if like.device.type == "mps" else like.device)
+    return like.new_empty(0, device=with_float64(like.device))
 
 
 def alike(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,24 +1,26 @@
 """What every entry point needs of the caller's PyTorch settings and of the model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from torch_psdca.core.precision import full_precision
+from torch_psdca.core.precision import exact_convolutions, full_precision
 from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.network.neurons import kind_of
 
 
 @contextmanager
 def plain_mode(model: MeanFieldNet) -> Iterator[None]:
-    """Shut out the caller's grad mode, inference mode, autocast and matmul precision."""
+    """Shut out the caller's grad mode, inference mode, autocast and lower precision."""
     device_type = model.particles.device.type
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device_type, enabled=False),
         full_precision(),
+        nullcontext() if kind_of(model.neuron).closed_form else exact_convolutions(),
     ):
         yield
 
