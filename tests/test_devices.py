@@ -4,19 +4,21 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch import distributed as dist
 
 from benchmarks.exact_relu import EXACT
 from tests.deployment.test_serving import table
 from tests.devices import is_far, second_device, tensors
 from tests.support import METHODS, WAVE, Cosine, both_neurons, build, fit_briefly, sample, seeded
 from torch_psdca import PSDCA, MeanFieldNet, diagnostics, objectives, samplers
+from torch_psdca.core.process_group import ParticleRanks
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
 from torch_psdca.solvers.bounded.memory import BoundedBudget
 
 
 @pytest.fixture
-def device():
-    with second_device() as mode:
+def device(request):
+    with second_device(getattr(request, "param", "cuda")) as mode:
         yield mode.device
     assert mode.calls > 0
 
@@ -148,15 +150,39 @@ def test_a_million_rows_fit_on_a_gpu_of_eight_gigabytes(device):
     assert 2**31 < budget.estimate(10**6) <= 2**32
 
 
-@pytest.mark.parametrize(("loss", "rows"), [("squared", 200), ("quantile", 1000)])
+@pytest.mark.parametrize(
+    ("device", "loss", "rows"),
+    [("cuda", "squared", 200), ("cuda", "quantile", 1000), ("mps", "squared", 200)],
+    indirect=["device"],
+)
 def test_a_table_with_groups_is_fitted_served_and_explained(device, loss, rows):
     x, y = table(rows, first_day=0)
     model = MeanFieldNet.for_data(x, num_particles=16, device=device)
     optimizer = PSDCA(model, (x, y), loss=loss, groups=torch.arange(rows) // 2, seed=0)
+    model(x[:3]).sum().backward()
     fit_briefly(optimizer, 1)
     with torch.no_grad():
         outputs = model(model.to_tensor(table(600, first_day=rows - 100)[0]))
     found = [outputs, model.relevance(), model.contributions(x[:3])]
     if loss == "squared":
-        found += optimizer.predictive()(x[:3])
+        found += optimizer.predictive((x, y))(x[:3])
     assert all(values.device == device and values.isfinite().all() for values in found)
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")]
+)
+def test_a_group_gets_tensors_where_its_backend_takes_them(device, config, wanted, monkeypatch):
+    sent = []
+    for name in ("all_reduce", "broadcast"):
+        monkeypatch.setattr(dist, name, lambda values, **_: sent.append(values.device.type))
+    monkeypatch.setattr(dist, "all_gather", lambda _, values, **__: sent.append(values.device.type))
+    answers = {"get_backend": "undefined", "get_backend_config": config, "get_rank": 0}
+    for name, answer in (answers | {"get_world_size": 1, "all_gather_object": None}).items():
+        monkeypatch.setattr(dist, name, lambda *_, answer=answer, **__: answer)
+    ranks = ParticleRanks(dist.ProcessGroup(0, 1), capacity=3)
+    values = torch.ones(3)
+    received = [ranks.sum(values), *ranks.broadcast(values), ranks.gather(values, 3)]
+    assert sent == [wanted] * 3
+    assert not any(map(is_far, received))
+    assert is_far(ranks.sum(values.to(device)))

@@ -1,10 +1,13 @@
+import copy
+import pickle
+
 import onnxruntime
 import pytest
 import torch
 from torch import nn
 
-from tests.support import Cosine, build, fitted, rms, sine, snapshot, stepped
-from torch_psdca import MeanFieldNet
+from tests.support import Cosine, assert_same_bits, build, fitted, rms, sine, snapshot, stepped
+from torch_psdca import PSDCA, MeanFieldNet
 
 (X, Y), (X_TEST, Y_TEST) = sine(150), sine(200, seed=1)
 
@@ -20,7 +23,6 @@ def trained(x, outputs=1, scale="auto", **options):
 @pytest.mark.parametrize(
     ("offset", "outputs", "scale"), [(0, 1, 3.0), (0, 2, 3.0), (4, 1, "auto"), (1e5, 2, "auto")]
 )
-@pytest.mark.filterwarnings("ignore:column 0 .* so large an offset")
 def test_stock_layers_give_the_same_outputs(offset, outputs, scale):
     model, _ = trained(X + offset, outputs, scale)
     before, layers = torch.get_rng_state(), model.to_sequential()
@@ -30,12 +32,40 @@ def test_stock_layers_give_the_same_outputs(offset, outputs, scale):
     torch.testing.assert_close(layers(x), model(x), atol=1e-5 * rms(model(x)), rtol=1e-5)
 
 
-def test_timestamps_get_a_warning_and_are_exact_in_float64():
-    x = X.double() + torch.tensor([0, 1.7e9, 0])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_layers_take_timestamps_as_the_model_does_and_need_only_pytorch(dtype):
+    x = (20 * X.double() + torch.tensor([0, 1.7e9, 0])).to(dtype)
     model, _ = trained(x)
-    with pytest.warns(UserWarning, match=r"column 1 .*\.double\(\)"):
-        layers = model.to_sequential().double()
-    torch.testing.assert_close(layers(x).float(), model(x), atol=1e-3, rtol=0)
+    stored = pickle.dumps(model.to_sequential())
+    assert b"torch_psdca" not in stored
+    layers = pickle.loads(stored)
+    for form in (layers, torch.jit.script(layers), torch.export.export(layers, (x,)).module()):
+        torch.testing.assert_close(form(x), model(x), atol=1e-3, rtol=0)
+    torch.testing.assert_close(layers.double()(x).float(), model(x), atol=1e-3, rtol=0)
+
+
+def test_targets_that_float32_would_merge_are_predicted_in_float64():
+    y = 1.7e9 + Y.double()
+    model, optimizer = fitted((X, y), 1, 100, "relu")
+    loaded = MeanFieldNet.from_state_dict(model.state_dict())
+    for outputs in (model(X), loaded(X), model.to_sequential()(X), optimizer.predictive()(X)[0]):
+        assert rms(outputs[:, 0] - y) < 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_table", [False, True])
+def test_half_precision_spares_the_standardisation_and_refuses_rounded_inputs(dtype, is_table):
+    x = X * torch.tensor([3e4, 2, 1]) + torch.tensor([9e4, 2020, 0])
+    y = 1e5 + 3e4 * Y
+    model = MeanFieldNet(3, num_particles=100, neuron="relu", scale="auto")
+    model = MeanFieldNet.for_data(x, num_particles=100) if is_table else model
+    optimizer = PSDCA(model, (x, y), loss="squared", seed=0)
+    stepped(model, optimizer, 2)
+    expected, band = model(x), optimizer.predictive()
+    assert_same_bits(copy.deepcopy(band).to(dtype)(x), band(x))
+    assert rms(model.to(dtype)(x) - expected) < 0.03 * y.std()
+    with pytest.raises(ValueError, match="cannot hold the values of column"):
+        model(x.to(dtype))
 
 
 def test_many_offset_columns_give_layers_of_the_models_size():

@@ -150,7 +150,6 @@ class Source:
     ) -> TrainingSet:
         """These `rows`, standardised, once the loss and the targets are seen to suit the model."""
         if standard is not None:
-            standard.warn_of_losses(rows.loss)
             rows = standard.apply(rows)
         elif output_bound is not None:
             _warn_if_out_of_reach(rows.loss, output_bound)

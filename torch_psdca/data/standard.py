@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
@@ -40,7 +39,7 @@ class Standard(NamedTuple):
     def of(model: MeanFieldNet) -> "Standard | None":
         """A copy of the one that a model has been given, if any."""
         maps = model.standardisation
-        if maps is None or not maps.deviation:
+        if maps is None or not maps.is_filled:
             return None
         return Standard(copy.deepcopy(maps).cpu(), model.scale)
 
@@ -73,6 +72,15 @@ class Standard(NamedTuple):
             getattr(maps, name).copy_(torch.as_tensor(values, device="cpu"))
         return self._replace(maps=maps)
 
+    def centred_on(self, centre: Tensor, needs_float64: bool) -> "Standard":
+        """For the outputs."""
+        if not needs_float64:
+            return self.changed(output_centre=centre)
+        coarse, fine = two_parts(centre)
+        standard = self.changed(output_centre=coarse)
+        standard.maps.output_rest = fine.to(standard.maps.output_centre)
+        return standard
+
     def stretched(self, factors: Tensor | float) -> "Standard":
         """With the prior of each input's weight so many times wider."""
         return self.changed(
@@ -85,12 +93,14 @@ class Standard(NamedTuple):
         centre, variance = moments(inputs)
         factor = (self.maps.input_spread.norm() * variance.sum().rsqrt()).nan_to_num(1, posinf=1)
         spread = factor * variance.sqrt() if variance.any() else self.maps.input_spread
-        return self.changed(
+        shared = self.changed(
             input_centre=two_parts(centre),
             input_factor=factor,
             input_spread=spread,
             input_bound=math.inf,
         )
+        shared.maps.differences = None
+        return shared
 
     def with_means_of(self, rows: TrainingSet, ranks: Ranks) -> "Standard":
         """With any level means taken anew, from the `rows` that it is now to train on."""
@@ -134,7 +144,7 @@ class Standard(NamedTuple):
                 width = loss.base.width / (float(spread[0]) or 1)
                 loss = replace(loss, base=replace(loss.base, width=width))
         elif not loss.base.on_labels:
-            base = loss.base.in_units(maps.output_centre.double(), spread.where(spread > 0, 1))
+            base = loss.base.in_units(maps.exact_output_centre(), spread.where(spread > 0, 1))
             loss = replace(loss, base=base)
         weights = maps.output_weight.double()
         if (weights == 1).all():
@@ -144,19 +154,6 @@ class Standard(NamedTuple):
 
     def targets(self, raw: Tensor) -> Tensor:
         return self.maps.targets(raw)
-
-    def warn_of_losses(self, loss: RowLoss) -> None:
-        """Say what the standardised problem cannot keep of these targets."""
-        if not loss.real:
-            return
-        offset = self.maps.output_centre.abs()
-        spread = self.maps.output_spread
-        if ((spread > 0) & (spread < 10 * torch.finfo(spread.dtype).eps * offset)).any():
-            warnings.warn(
-                f"the targets vary too little around {float(offset.max()):.4g} for outputs in "
-                f"{spread.dtype}. Give MeanFieldNet dtype=torch.float64, or subtract the offset",
-                stacklevel=2,
-            )
 
 
 @dataclass(frozen=True)

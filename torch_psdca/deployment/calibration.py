@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.core.precision import with_float64
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sparse import Inputs, SparseRows, beside
@@ -120,7 +121,7 @@ def predictive(
     if validation is not None:
         held_out_rows = run.source.other(validation).rows()
         held_out = _Scored.of(held_out_rows, run, model, were_trained_on=False)
-        raw = held_out_rows.inputs.whole().to(particles.device)
+        raw = held_out_rows.inputs.whole().to(with_float64(particles.device))
         _calibrate(result, held_out, result.widening(raw, held_out.inputs).cpu(), trust=1)
     return result
 

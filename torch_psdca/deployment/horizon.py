@@ -36,7 +36,8 @@ class Horizon(nn.Module):
         self.register_buffer("excess", like.new_zeros(columns, outputs))
 
     def forward(self, cells: Tensor) -> Tensor:
-        horizons = ((cells[:, self.column] - self.last) / self.usual).to(self.excess.dtype)
+        column, last, usual = torch.stack([self.column, self.last, self.usual]).to(cells.device)
+        horizons = ((cells[:, column] - last) / usual).to(self.excess)
         growth = (1 + horizons.clamp(max=FARTHEST)) / 2
         return growth.masked_fill(~(horizons > 0), 0) @ self.excess
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.core.precision import Precise
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import at_once
 from torch_psdca.core.sparse import Inputs, beside, dense
@@ -24,7 +25,7 @@ from torch_psdca.network.neurons import evaluate, kind_of
 from torch_psdca.tables.tensors import as_tensor
 
 
-class Predictive(nn.Module):
+class Predictive(Precise):
     """Maps inputs to the mean and the deviation of the target, each `[batch, out_features]`.
 
     Attributes:
@@ -63,7 +64,7 @@ class Predictive(nn.Module):
     def _of_rows(self, raw: Inputs) -> tuple[Tensor, Tensor]:
         mean, rows = self._prepared(raw)
         maps = self.model.standardisation
-        standard_mean = mean if maps is None else maps.targets(mean)
+        standard_mean = mean if maps is None else maps.targets(mean).to(self.noise)
         with torch.autocast(rows.device.type, enabled=False):
             noise = self.noise * self.shape(beside(rows, standard_mean))
         return mean, noise * self.widening(raw, rows)

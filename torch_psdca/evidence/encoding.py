@@ -50,6 +50,7 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: 
     if not (numbers or len(levels.codes)):  # A model of identifiers alone is a constant.
         is_flagged[0] = True
     return Encoding(
+        like=cells,
         means=levels.means and levels.means.means,
         number_column=columns,
         period=periods if periods.any() else periods[:0],

@@ -13,7 +13,7 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import encoding_for
 from torch_psdca.losses import RowLoss
 from torch_psdca.losses.regression import Huber
-from torch_psdca.network.standardisation import Standardisation, two_parts
+from torch_psdca.network.standardisation import BLUR, Standardisation, two_parts
 from torch_psdca.solvers.automatic import ROOM
 
 OUT_OF_SCALE = 4.0  # A sparse column is, if its entries are so many times the median column's.
@@ -146,11 +146,15 @@ def _factor(units: Tensor, varying: Tensor) -> Tensor:
 
 def _for_real_targets(standard: Standard, rows: TrainingSet, outputs: int) -> Standard:
     found = spread_of_targets(rows)
-    standard = standard.changed(output_centre=found.centre, output_spread=found.spread)
+    targets = rows.loss.targets
+    is_blurred = torch.finfo(torch.float32).eps * found.centre.abs() > BLUR * found.spread
+    has_more_digits = (targets.float() != targets).any(0)
+    needs_float64 = bool((is_blurred & has_more_digits & (found.spread > 0)).any())
+    standard = standard.changed(output_spread=found.spread).centred_on(found.centre, needs_float64)
     if isinstance(rows.loss.base, Huber):  # Its pull on an outlier would never end.
         bound = (ROOM * found.farthest / found.spread).where(found.has_outliers, math.inf)
         standard = standard.changed(target_bound=bound)
     if rows.loss.base.users:  # It may weigh the targets unevenly.
         shift = found.spread * best_constant(standard.loss(rows.loss), outputs)
-        standard = standard.changed(output_centre=found.centre + shift)
+        standard = standard.centred_on(found.centre + shift, needs_float64)
     return standard

@@ -230,7 +230,7 @@ class Selection:
         new = fresh.maps
         if self.sample.loss.base.on_labels:
             return bool((old.output_centre == 0).all() and (old.output_spread == 1).all())
-        shift = (old.output_centre - new.output_centre).abs()
+        shift = (old.exact_output_centre() - new.exact_output_centre()).abs()
         has_moved = shift > new.output_spread.maximum(old.output_spread)
         doublings = (old.output_spread / new.output_spread).nan_to_num(1).log2().abs()
         return not (has_moved.any() or (doublings > 1).any())

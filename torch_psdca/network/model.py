@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
+from torch_psdca.core.precision import HALVES, with_float64
 from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
 from torch_psdca.network import contributions, folded, misuse, relevance
 from torch_psdca.network.folded import Folded, without_copies
@@ -19,13 +20,14 @@ from torch_psdca.network.neurons import NAMED, BuiltIn, Neuron, evaluate, kind_o
 from torch_psdca.network.order import InOrder, in_order
 from torch_psdca.network.sequential import sequential
 from torch_psdca.network.sizing import default_particles
-from torch_psdca.network.standardisation import Standardisation, exact_dtype
+from torch_psdca.network.standardisation import Standardisation, exact_dtype, stand_ins
 from torch_psdca.tables.columns import Columns
-from torch_psdca.tables.frames import row_count
+from torch_psdca.tables.frames import Names, row_count
 
 # Rows × particles, or rows × inputs, in `forward`. Fewer take less memory, in more calls.
 EVALUATED_AT_ONCE = 2**24
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
+HALF_BLUR = 0.25  # Inputs in half precision may be spaced by this share of a column's spread.
 
 
 class MeanFieldNet(nn.Module):
@@ -160,6 +162,8 @@ class MeanFieldNet(nn.Module):
             dtype=dtype,
         )
         model._columns = columns
+        if columns.kinds and model.standardisation is not None:
+            model.standardisation.await_encoding()
         return model
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -173,12 +177,31 @@ class MeanFieldNet(nn.Module):
 
     def _raw(self, rows: Inputs) -> Tensor:
         """From raw inputs to raw outputs."""
-        maps = self.standardisation
-        if maps is None:
+        if self.standardisation is None:
             return self._standard(rows)
+        maps = self._maps
+        if rows.dtype in HALVES and not torch.compiler.is_compiling():
+            self._require_digits(rows)
         if maps.encoding is None and self._columns.kinds:  # No optimizer has seen the data yet.
-            rows = dense(rows).nan_to_num().tanh()
+            rows = dense(rows).nan_to_num().tanh().to(maps.input_factor)
         return maps.outputs(self._standard(rows, maps) + maps.intercept)
+
+    @property
+    def _maps(self) -> Standardisation:
+        """The standardisation, or one that changes nothing."""
+        maps = self.standardisation
+        return self._blank_standardisation() if maps is None or maps.awaits_encoding else maps
+
+    def _require_digits(self, rows: Inputs) -> None:
+        """Under autocast the rows come from a backbone, and are as precise as it can make them."""
+        if torch.is_autocast_enabled(rows.device.type):
+            return
+        blurred = self._maps.blurred_columns(rows.dtype, HALF_BLUR)
+        if blurred:
+            raise ValueError(
+                f"{rows.dtype} cannot hold the values of column {blurred[0]} (counted from 0). "
+                "Give the model its inputs in float32 or float64, even if it is in half precision"
+            )
 
     def to_tensor(self, x: Any) -> Tensor:
         """A table as numbers, with text as codes, for `to_sequential()` and what it exports to.
@@ -190,7 +213,7 @@ class MeanFieldNet(nn.Module):
 
     def relevance(self) -> Tensor:
         """Each input column's share in the model, `[columns]`. The shares sum to 1."""
-        maps = self.standardisation or self._blank_standardisation()
+        maps = self._maps
         neuron = kind_of(self.neuron)
         changes = partial(relevance.of_any_network, self._standard)
         if isinstance(neuron, BuiltIn):
@@ -204,10 +227,12 @@ class MeanFieldNet(nn.Module):
         A row's contributions sum to its outputs minus one baseline, which all rows share.
         """
         neuron = kind_of(self.neuron).built_in("contributions")
-        maps = self.standardisation or self._blank_standardisation()
-        rows = as_rows(self, x)
-        found = contributions.of_columns(neuron, *self._layers(), maps, rows, self._levels)
-        return found.to(self.particles.dtype)
+        device = with_float64(self.particles.device)
+        maps = copy.deepcopy(self._maps).to(device)
+        heads, gates = (layer.to(device) for layer in self._layers())
+        rows = as_rows(self, x).to(device)
+        found = contributions.of_columns(neuron, heads, gates, maps, rows, self._levels)
+        return found.to(self.particles.device, maps.output_spread.dtype)
 
     def to_sequential(self) -> nn.Sequential:
         """The same function, as stock layers that share nothing with this model."""
@@ -249,7 +274,8 @@ class MeanFieldNet(nn.Module):
         if maps.encoding is None or (needs_gradients and torch.is_grad_enabled()):
             return False
         is_cast = torch.is_autocast_enabled(values.device.type)
-        is_plain = isinstance(self.neuron, BuiltIn) and not is_cast
+        is_precise = self.particles.dtype not in HALVES and self.particles.device.type != "mps"
+        is_plain = isinstance(self.neuron, BuiltIn) and is_precise and not is_cast
         return is_plain and (self._is_served or rows >= folded.FEWEST_ROWS)
 
     def _folded(self, maps: Standardisation) -> Folded:
@@ -315,16 +341,43 @@ class MeanFieldNet(nn.Module):
         self.register_load_state_dict_pre_hook(_adopt_description)
 
     def _blank_standardisation(self) -> Standardisation:
-        return Standardisation(self.in_features, self.out_features, self.log_weights)
+        like = self.log_weights.to(torch.promote_types(self.log_weights.dtype, torch.float32))
+        return Standardisation(self.in_features, self.out_features, like)
 
-    def _layout(self) -> list[int]:
+    # A `state_dict` describes the model under the next three names and `scale`.
+    # `torch.distributed.checkpoint` looks up each key as an attribute, and loads only those that a
+    # module gives as its own buffers.
+
+    @property
+    def layout(self) -> list[int]:
         return [self.in_features, self.out_features, kind_of(self.neuron).code]
+
+    @property
+    def columns(self) -> Names:
+        return self._columns.names
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        return self._levels
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        if recurse:
+            return
+        names = ["scale", "layout"]
+        if self._columns != Columns():
+            names.append("columns")
+        if self._levels or (self.standardisation and self.standardisation.awaits_encoding):
+            names.append("quantiles")
+        yield from stand_ins(names, prefix, self.log_weights)
 
 
 # Pickles name these two hooks, so they must keep their names.
 def _describe(model: MeanFieldNet, state: dict[str, Any], prefix: str, _: Any) -> None:
     state[prefix + "scale"] = torch.tensor(model.scale, dtype=torch.float64, device="cpu")
-    state[prefix + "layout"] = torch.tensor(model._layout(), device="cpu")
+    state[prefix + "layout"] = torch.tensor(model.layout, device="cpu")
     if model._columns != Columns():
         state[prefix + "columns"] = model._columns.stored()
     if model._levels:
@@ -332,20 +385,21 @@ def _describe(model: MeanFieldNet, state: dict[str, Any], prefix: str, _: Any) -
 
 
 def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    scale = state.pop(prefix + "scale", None)
-    layout = state.pop(prefix + "layout", None)
-    columns = state.pop(prefix + "columns", None)
-    levels = state.pop(prefix + "quantiles", None)
+    scale = _taken(state, prefix + "scale")
+    layout = _taken(state, prefix + "layout")
+    columns = _taken(state, prefix + "columns")
+    levels = _taken(state, prefix + "quantiles")
     particles = state.get(prefix + "particles")
     start = prefix + "standardisation."
     maps = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
-    if particles is None or not _can_hold(model, particles, is_encoded="encoding.factor" in maps):
+    is_encoded = any(name.startswith("encoding.") and maps[name].numel() for name in maps)
+    if particles is None or not _can_hold(model, particles, is_encoded):
         return  # PyTorch reports that, and the model must stay as it is.
-    saved = model._layout() if layout is None else layout.round().long().tolist()
-    if saved != model._layout():
+    saved = model.layout if layout is None else layout.round().long().tolist()
+    if saved != model.layout:
         raise RuntimeError(
             f"the state_dict has in_features, out_features and a neuron's code of {saved}, but "
-            f"this model has {model._layout()}. Use MeanFieldNet.from_state_dict"
+            f"this model has {model.layout}. Use MeanFieldNet.from_state_dict"
         )
     if scale is not None:
         model.scale = positive("the state_dict's scale", scale)
@@ -357,6 +411,8 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
         )
     restored = Standardisation.of(maps) if maps else None
     if restored is not None:
+        for name in maps:
+            del state[start + name]
         state.update(restored.state_dict(prefix=start))
         restored.to(model.particles.device, model.particles.dtype)
     model.standardisation = restored
@@ -364,6 +420,12 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
     model._columns = Columns() if columns is None else Columns.restored(columns)
     model._levels = () if levels is None else tuple(levels.tolist())
     resize(model, particles.shape[1])
+
+
+def _taken(state: dict[str, Any], key: str) -> Any:
+    """Its value, or None if it has none or a stand-in."""
+    value = state.pop(key, None)
+    return None if isinstance(value, Tensor) and not value.numel() else value
 
 
 def _can_hold(model: MeanFieldNet, particles: Tensor, is_encoded: bool) -> bool:
@@ -382,8 +444,10 @@ def _is_traced(*tensors: Tensor) -> bool:
 def as_rows(model: MeanFieldNet, inputs: Any) -> Inputs:
     """Whatever the model takes, as `[batch, in_features]`."""
     if not isinstance(inputs, (Tensor, SparseRows)) or is_sparse(inputs):
-        inputs = model._columns.codes(inputs, "the input").to(model.particles.device)
+        inputs = _placed(model, model._columns.codes(inputs, "the input"))
     elif isinstance(inputs, Tensor) and not _is_traced(inputs):
+        if inputs.device.type == "mps" and (model._columns.kinds or not inputs.is_floating_point()):
+            inputs = _placed(model, inputs)
         inputs = model._columns.of_tensor(inputs)
     if inputs.ndim == 0 or math.prod(inputs.shape[1:]) != model.in_features:
         raise ValueError(
@@ -391,6 +455,12 @@ def as_rows(model: MeanFieldNet, inputs: Any) -> Inputs:
         )
     rows: Inputs = inputs
     return rows if isinstance(rows, SparseRows) else rows.reshape(-1, model.in_features)
+
+
+def _placed(model: MeanFieldNet, rows: Any) -> Any:
+    """Where they can have float64, if a standardisation may need its digits."""
+    like = model.particles
+    return rows.to(like if model.standardisation is None else with_float64(like.device))
 
 
 def dense_width(model: MeanFieldNet, rows: Inputs, maps: Standardisation | None) -> int:
@@ -489,7 +559,8 @@ def resize(model: MeanFieldNet, width: int) -> None:
 def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequential:
     """The model's maps and activation around these standardised layers."""
     activation = kind_of(model.neuron).built_in("a form in stock layers").layer()
-    layers = sequential(heads, activation, last, model.standardisation, model.particles)
+    maps = model.standardisation and model._maps
+    layers = sequential(heads, activation, last, maps, model.particles)
     return layers.append(InOrder(model._levels)) if len(model._levels) > 1 else layers
 
 

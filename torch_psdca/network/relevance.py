@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from torch_psdca.core.precision import with_float64
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sizes import Proportional
 from torch_psdca.core.sparse import dense
@@ -31,7 +32,8 @@ def relevance(changes: Changes, maps: Standardisation, columns: int) -> Tensor:
         here = _drawn(maps, DRAWN.count(1 / columns), generator)
         there = _drawn(maps, len(here), generator)
     else:
-        here = dense(maps.inputs(maps.typical.view(torch.float64))).to(maps.input_factor)
+        cells = maps.typical.to(with_float64(maps.typical.device)).view(torch.float64)
+        here = dense(maps.inputs(cells)).to(maps.input_factor)
         there = here[torch.randperm(len(here), generator=generator, device="cpu")]
     owners = maps.owners()
     places = owners.argsort().split(owners.bincount(minlength=columns).tolist())

@@ -1,17 +1,16 @@
 """A built-in network as stock layers."""
 
 import copy
-import warnings
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from torch_psdca.network.standardisation import Standardisation
+from torch_psdca.tables.differences import with_differences
 
 # An offset of up to so many spreads is folded into the biases. A larger one would lose digits.
 LARGEST_FOLDED = 30.0
 UNBOUNDED = 2.0**40  # A column with no bound is clipped at so many spreads, beside one that has.
-BLUR = 1e-3  # Rounding a column by this share of its spread is worth a warning.
 
 
 def sequential(
@@ -19,12 +18,16 @@ def sequential(
 ) -> nn.Sequential:
     """From standardised float64 layers, `[width, d + 1]` and `[K, width + 1]`, with biases last."""
     layers: list[nn.Module] = [nn.Flatten()]
+    ending: list[nn.Module] = []
     if maps is not None:
         input_layers, heads = _on_raw_inputs(heads, maps, like)
         layers += input_layers
         last = maps.output_spread.to(last)[:, None] * last
-        last[:, -1] += maps.output_centre.to(last)
-    return nn.Sequential(*layers, _linear(heads, like), activation, _linear(last, like))
+        if maps.output_rest is None:
+            last[:, -1] += maps.output_centre.to(last)
+        else:
+            ending.append(_traced(_Uncentring(maps)))
+    return nn.Sequential(*layers, _linear(heads, like), activation, _linear(last, like), *ending)
 
 
 def _on_raw_inputs(
@@ -40,11 +43,14 @@ def _on_raw_inputs(
     has_bounds = bound.isfinite().any()
     if maps.encoding is not None:
         layers.append(copy.deepcopy(maps.encoding))
-    if has_bounds or (coarse_centre * factor).norm() > LARGEST_FOLDED:
+    needs_digits = maps.differences is not None or maps.blurred_columns(torch.float32)
+    if maps.encoding is None and needs_digits:
+        layers.append(_traced(_Centring(maps)))
+        centre_left = fine_centre
+    elif has_bounds or (coarse_centre * factor).norm() > LARGEST_FOLDED:
         # The coarse part is exact in float32, and so is a factor of 1.
         layers += _by_column(torch.ones_like(factor), -coarse_centre, like)
         centre_left = fine_centre
-        _warn_of_rounding(maps, like.dtype)
     if has_bounds:
         bound = bound.where(bound.isfinite(), UNBOUNDED / factor.where(factor > 0, 1))
         layers += [*_by_column(1 / bound, -fine_centre / bound, like), nn.Hardtanh()]
@@ -82,12 +88,43 @@ def _filled(layer: nn.Module, weights: Tensor, biases: Tensor, like: Tensor) -> 
     return layer
 
 
-def _warn_of_rounding(maps: Standardisation, dtype: torch.dtype) -> None:
-    rounding = torch.finfo(dtype).eps * maps.input_centre[0].abs() * maps.input_factor
-    blurred = (rounding > BLUR * maps.input_spread).nonzero()
-    if len(blurred):
-        warnings.warn(
-            f"column {int(blurred[0])} (counted from 0) has so large an offset that layers in "
-            f"{dtype} lose its digits. Call .double() on them, and give them float64 inputs",
-            stacklevel=2,
-        )
+def _traced(layer: nn.Module) -> nn.Module:
+    """No stock layer changes a dtype. Once one of ours is traced, it needs only PyTorch too."""
+    tracer = fx.Tracer()
+    tracer.proxy_buffer_attributes = True  # Or what is computed from them becomes a constant.
+    return fx.GraphModule(layer, tracer.trace(layer))
+
+
+class _Centring(nn.Module):
+    """Takes inputs of any dtype, and rounds them only once their large parts are gone."""
+
+    centre: Tensor
+    differences: Tensor | None
+
+    def __init__(self, maps: Standardisation) -> None:
+        super().__init__()
+        self.register_buffer("centre", maps.input_centre[0].clone())
+        terms = maps.differences
+        self.register_buffer("differences", None if terms is None else terms.clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        exact = inputs.double()
+        if self.differences is not None:
+            exact = with_differences(exact, exact, self.differences)
+        return (exact - self.centre).type_as(self.centre)
+
+
+class _Uncentring(nn.Module):
+    """Gives outputs in float64."""
+
+    coarse: Tensor
+    fine: Tensor
+
+    def __init__(self, maps: Standardisation) -> None:
+        super().__init__()
+        assert maps.output_rest is not None, "any other centre is a bias"
+        self.register_buffer("coarse", maps.output_centre.clone())
+        self.register_buffer("fine", maps.output_rest.clone())
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs.double() + self.fine + self.coarse

@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.tables.differences import with_differences
 from torch_psdca.tables.levels import LevelMeans
+
+# Those that every encoding has. Any of them may be empty.
+INDICES = ("number_column", "period", "ramp_number", "flag_column", "level_column", "level_code")
+FLOATS = ("factor", "ramp_start", "ramp_slope")
 
 
 class Time(NamedTuple):
@@ -19,12 +24,14 @@ class Time(NamedTuple):
 class Encoding(nn.Module):
     """The inputs are C numbers, then ramps on them, then flags of missing cells, then levels.
 
-    A number is a column itself, a date's place in a day, a week or a year, or a level's mean
-    target. A missing one counts as its centre. A ramp rises from 0 to 1 between two quantiles, and
-    lets a neuron see a threshold, as a tree does (Gorishniy, Rubachev and Babenko, 2022).
+    A number is a column itself, a date's place in a day, a week or a year, a difference between
+    columns, or a level's mean target. A missing one counts as its centre. A ramp rises from 0 to 1
+    between two quantiles, and lets a neuron see a threshold, as a tree does (Gorishniy, Rubachev
+    and Babenko, 2022).
 
     Attributes:
         means: Those of the columns with many levels, or None. They extend the cells, at the end.
+        differences: The terms of those among the numbers, or None.
         number_column: `[C]`, among the extended cells. Its `period` is 0 for the column itself.
         centre: `[2, C]`, to be summed. Two parts hold an offset too large for one float32.
         ceiling: `[C]`, in standardised units, or None. A date with no trend has its last one here.
@@ -45,15 +52,20 @@ class Encoding(nn.Module):
     level_code: Tensor
     if TYPE_CHECKING:  # TorchScript would take these for the values' types, and refuse them.
         means: LevelMeans | None
+        differences: Tensor | None
         ceiling: Tensor | None
         recent: Tensor | None
 
-    def __init__(self, means: LevelMeans | None = None, **buffers: Tensor) -> None:
+    def __init__(self, like: Tensor, means: LevelMeans | None = None, **buffers: Tensor) -> None:
+        """A buffer that is left out is empty, and `like` this one."""
         super().__init__()
         self.means = means
-        self._register_no_ceiling()
-        for name, values in buffers.items():
-            self.register_buffer(name, values.clone())
+        self._register_optional()
+        empty = {name: like.new_empty(0, dtype=torch.int64) for name in INDICES}
+        empty |= {name: like.new_empty(0) for name in FLOATS} | {"centre": like.new_empty(2, 0)}
+        for name, values in (empty | buffers).items():
+            # Tools take empty tensors for copies of one another, and keep only one.
+            self.register_buffer(name, values.clone(), persistent=values.numel() > 0)
 
     def extended(self, cells: Tensor) -> Tensor:
         if self.means is None:
@@ -63,6 +75,9 @@ class Encoding(nn.Module):
     def numbers(self, cells: Tensor) -> Tensor:
         """Of extended cells, standardised."""
         values = cells.index_select(1, self.number_column)
+        differences = self.differences
+        if differences is not None:
+            values = with_differences(values, cells, differences)
         if len(self.period):
             values = values.where(self.period == 0, values % self.period.clamp(min=1))
         values = ((values - self.centre[0] - self.centre[1]) * self.factor).to(self.factor.dtype)
@@ -122,13 +137,21 @@ class Encoding(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "ceiling" not in self._buffers:  # Format 4 had none, and no means.
+        if "ceiling" not in self._buffers:  # Format 4 had none, no means and no differences.
             self.means = None
-            self._register_no_ceiling()
+            self._register_optional()
 
-    def _register_no_ceiling(self) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        for name, values in self._buffers.items():
+            if values is not None and not values.numel():  # Format 4 stored those too.
+                state.pop(prefix + name, None)
+                self._non_persistent_buffers_set.add(name)
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def _register_optional(self) -> None:
         self.register_buffer("ceiling", None)
         self.register_buffer("recent", None)
+        self.register_buffer("differences", None)
 
 
 def damped(values: Tensor, linear_within: float = 3.0) -> Tensor:
