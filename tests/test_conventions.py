@@ -1,5 +1,6 @@
 """PyTorch's modes, hooks, and tools that copy or record a model."""
 
+import copy
 import warnings
 
 import pytest
@@ -98,14 +99,16 @@ def test_a_grad_scaler_lets_the_first_step_come(neuron):
     assert loss < 0.05 * y.var()
 
 
-def test_a_trained_model_warns_that_it_starts_afresh_under_accelerate():
+def test_a_trained_model_goes_on_under_accelerate():
     from accelerate import Accelerator
 
     model, optimizer = build()
     optimizer.step()
-    _, optimizer = Accelerator(cpu=True).prepare(*build(model=model))
-    with pytest.warns(UserWarning, match="starts afresh"):
-        optimizer.step()
+    direct = build(model=copy.deepcopy(model))
+    own = build(model=model)
+    _, wrapped = Accelerator(cpu=True).prepare(*own)
+    wrapped.step()
+    assert_same_bits(snapshot(*own), stepped(*direct, 1))
 
 
 def test_a_traced_model_takes_more_rows_than_it_was_traced_on():

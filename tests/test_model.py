@@ -34,7 +34,7 @@ def test_own_neuron():
 
 
 def test_state_and_defaults():
-    model = MeanFieldNet(3, 2, dtype=torch.float64)
+    model = MeanFieldNet(3, 2, scale=1.0, dtype=torch.float64)
     assert {name: (tuple(t.shape), t.dtype) for name, t in model.state_dict().items()} == {
         "particles": ((1000, 6), torch.float64),
         "log_weights": ((1000,), torch.float64),

@@ -181,16 +181,15 @@ def test_a_compiled_model_trains():
 
 
 @pytest.mark.parametrize("trainer", ["psdca", "sgd"])
-def test_a_trained_model_is_untouched_until_a_first_step_that_warns(trainer):
+def test_a_trained_model_is_untouched_until_a_first_step_that_starts_afresh(trainer):
     model, optimizer = build()
     model(X).sum().backward()
     (optimizer if trainer == "psdca" else torch.optim.SGD(model.parameters(), 1)).step()
     before = copy.deepcopy(model.state_dict())
-    _, fresh = build(model=model)
+    _, fresh = build(model=model, warm_start=False)
     fresh.duality_gap()
     assert_same_bits(model.state_dict(), before)
-    with pytest.warns(UserWarning, match="starts afresh"):
-        fresh.step()
+    fresh.step()
     assert_same_bits(snapshot(model, fresh), stepped(*build(), 1))
 
 

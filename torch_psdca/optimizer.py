@@ -5,9 +5,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive
 from torch_psdca.losses import LossChoice
 from torch_psdca.losses.criteria import at_quantile
-from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained
+from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained, settle_scale
 from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.solvers.certificate import Certificate
 from torch_psdca.solvers.families import family_of
@@ -37,17 +38,34 @@ from torch_psdca.storage import schema
 from torch_psdca.storage.agreement import require_one_problem_on_all_ranks
 from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.certification import certificate
-from torch_psdca.training.context import plain_mode, trainable
+from torch_psdca.training.context import (
+    plain_mode,
+    require_full_precision,
+    require_unfrozen,
+    trainable,
+)
 from torch_psdca.training.endings import ENDINGS, Progress
 from torch_psdca.training.fit import Fit
 from torch_psdca.training.path import Walk
 from torch_psdca.training.record import FitResult, PathResult, Record
 from torch_psdca.training.reporting import Logbook, reporter
 from torch_psdca.training.run import Hyperparameters, Run
-from torch_psdca.training.start import start
+from torch_psdca.training.start import Started, start
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
+
+
+# The attributes that hold the settings. Until those are chosen, reading one chooses them.
+WITH_SETTINGS = ("_run", "defaults", "param_groups")
+LAMBDAS = ("lambda1", "lambda2")
+
+
+class _Postponed(NamedTuple):
+    """The `provisional` values of WITH_SETTINGS."""
+
+    provisional: dict[str, Any]
+    complete: Callable[[], Started]
 
 
 class PSDCA(torch.optim.Optimizer):
@@ -64,7 +82,7 @@ class PSDCA(torch.optim.Optimizer):
             of predictions and targets.
         lambda1: λ1, the weight decay. By default the prior's deviation is 2/√in_features.
         lambda2: λ2, the weight of the entropy. By default 0.01·scale²/n, or in that ratio to λ1.
-            With `scale="auto"` both are chosen from the data.
+            Without either, and without a numeric `scale`, both are chosen from the data.
         lr: Scales the step. It needs no tuning, and 0 leaves the duals alone. A schedule may
             lower it for `step`, but not for `fit`.
         seed: Seeds the private random stream. None draws it once from the global generator.
@@ -76,7 +94,7 @@ class PSDCA(torch.optim.Optimizer):
         memory_limit: The bytes that training may take. A larger problem runs in blocks of rows.
             By default half of the device's memory, or 2 GiB for bounded neurons on a CPU.
         process_group: Its ranks train one model together.
-        warm_start: Whether to start from the model's particles, weights and standardisation.
+        warm_start: Whether to go on from a trained or loaded model, or else to start afresh.
         backbone: The layers before the model, which your own optimizer trains. `data` then holds
             their inputs, and each epoch fits the model to their present outputs.
         shard: What the ranks share. With `"particles"` each holds all the data, and a model with
@@ -88,6 +106,7 @@ class PSDCA(torch.optim.Optimizer):
     """
 
     _options: ClassVar[Mapping[str, Any]] = {}  # Those of `Options` that are no arguments.
+    _report_shortfall: Callable[[str], None] = staticmethod(partial(warnings.warn, stacklevel=2))
     _setup_seconds = 0.0  # The constructor's, until a fit has counted them in its budget.
     _least_lr = 0.0  # Within a fit, the one that the run was built with.
 
@@ -108,7 +127,7 @@ class PSDCA(torch.optim.Optimizer):
         sample_weight: Any = None,
         memory_limit: float | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
-        warm_start: bool = False,
+        warm_start: bool = True,
         backbone: nn.Module | None = None,
         shard: str = "particles",
         draws: int | None = None,
@@ -135,10 +154,13 @@ class PSDCA(torch.optim.Optimizer):
             draws=draws,
             **self._options,
         )
+        has_open_scale = settle_scale(model, has_lambda=lambda1 is not None or lambda2 is not None)
         family = family_of(model, options)
         ranks = family.ranks
         shared = {"lambda1": lambda1, "lambda2": lambda2, "warm_start": warm_start}
-        ranks.require_same(shared | {"whether there are groups": groups is not None})
+        shared["whether there are groups"] = groups is not None
+        shared["whether the model is trained"] = warm_start and is_trained(model)
+        ranks.require_same(shared)
         own_seed = resolve_seed(seed)
         with plain_mode(model):
             seeded_draws = None if draws is None else Draws.of(draws, seed, ranks.rank)
@@ -153,7 +175,7 @@ class PSDCA(torch.optim.Optimizer):
                     draws=seeded_draws,
                     summed=summed,
                 )
-            self._run, settings = start(
+            self._run, settings, complete = start(
                 family,
                 source,
                 lambda1=lambda1,
@@ -161,6 +183,7 @@ class PSDCA(torch.optim.Optimizer):
                 seed=ranks.on_first(lambda: own_seed),
                 warm_start=warm_start,
             )
+            self._run.has_open_scale = has_open_scale
             if process_group is not None:
                 require_one_problem_on_all_ranks(self._run)
                 self._run.bound()  # Binding is collective, and a loop may log on one rank alone.
@@ -171,6 +194,8 @@ class PSDCA(torch.optim.Optimizer):
         super().__init__([model.particles], defaults)
         self.defaults["momentum"] = 0.0  # It has no effect. OneCycleLR and CyclicLR ask for one.
         self.state[model.particles] = {schema.KEY: ()}  # Tools take a step to fill an empty one.
+        if complete is not None:
+            self._postpone(complete)
         self._setup_seconds = perf_counter() - began
 
     @property
@@ -188,7 +213,8 @@ class PSDCA(torch.optim.Optimizer):
         hyperparameters = self._hyperparameters()
         with plain_mode(run.model):
             problem = run.problem(hyperparameters)
-            run.verify(problem, hyperparameters.lr, tol=None)
+            if run.model.particles.requires_grad and not run.writer.finds_changes():
+                run.verify(problem, hyperparameters.lr, tol=None)
             return run.stop(problem, tol=None) is not None and not run.obstacle(problem)
 
     @property
@@ -212,6 +238,8 @@ class PSDCA(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 value = closure()
+        if not run.model.particles.requires_grad:
+            return value
         run.writer.require_own_weights()
         # Ranks with rows of their own may differ in the length of a pass, and so in idle steps.
         if not run.ranks.share_rows:
@@ -258,31 +286,32 @@ class PSDCA(torch.optim.Optimizer):
                 A run that stops on held-out rows takes these, and trains on all its own.
         """
         deadline = Deadline.after(max_seconds, spent=self._setup_seconds)
-        deadline = min(deadline, self._run.family.options.deadline)
         if until not in (None, "optimum"):
             raise ValueError(f'until must be None or "optimum", got {until!r}')
         max_epochs = count("max_epochs", max_epochs)
         tol = None if tol is None else non_negative("tol", tol)
         if iterate not in ENDINGS:
             raise ValueError(f"iterate must be one of {list(ENDINGS)}, got {iterate!r}")
+        path = None if checkpoint is None else Path(checkpoint).expanduser().resolve()
+        done = Progress()
+        with self._provisionally(), plain_mode(self._run.model):
+            require_unfrozen(self._run.model, "fit")
+            self._require_same(
+                until=until,
+                max_epochs=max_epochs,
+                max_seconds=max_seconds is None,
+                tol=tol,
+                iterate=iterate,
+                checkpoint=checkpoint is None,
+                validation=validation is None,
+            )
+            if path is not None:
+                done = Checkpoint(path, self._run, self).resume(self._users_settings())
         run = self._run
-        self._require_same(
-            until=until,
-            max_epochs=max_epochs,
-            max_seconds=max_seconds is None,
-            tol=tol,
-            iterate=iterate,
-            checkpoint=checkpoint is None,
-            validation=validation is None,
-        )
+        deadline = min(deadline, run.family.options.deadline)
         with plain_mode(run.model):
             held_out = None if validation is None else run.source.other(validation)
             self._setup_seconds = 0.0
-            file = None
-            done = Progress()
-            if checkpoint is not None:
-                file = Checkpoint(Path(checkpoint).expanduser().resolve(), run, self)
-                done = file.resume(self._users_settings())
             run.prepare(self._hyperparameters())
             with (
                 self._unscheduled(),
@@ -300,11 +329,11 @@ class PSDCA(torch.optim.Optimizer):
                     to_optimum=until == "optimum" or tol is not None,
                     ending=ENDINGS[iterate],
                     report=report,
-                    save=None if file is None else file.save,
+                    save=None if path is None else Checkpoint(path, run, self).save,
                     progress=done,
                 ).train()
         if warning:
-            warnings.warn(warning, stacklevel=2)
+            self._report_shortfall(warning)
         return result
 
     def fit_path(
@@ -327,6 +356,7 @@ class PSDCA(torch.optim.Optimizer):
             progress: Whether to show a progress bar.
         """
         run = self._run
+        require_unfrozen(run.model, "fit_path")
         factors = None if factors is None else list(factors)
         self._require_same(factors=factors)
         with plain_mode(run.model), self._unscheduled():
@@ -397,12 +427,48 @@ class PSDCA(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved run. Load the model's `state_dict` as well."""
         # Ours goes last, so that the others can migrate what it reads.
-        with self.register_load_state_dict_pre_hook(lambda _, saved: self._restore(saved)):
+        hook = self.register_load_state_dict_pre_hook(lambda _, saved: self._restore(saved))
+        with hook, self._provisionally():
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_run", "_given", "_logbook", "_first_lr")}
         return super().__getstate__() | own
+
+    if not TYPE_CHECKING:  # Or every name would pass for an attribute.
+
+        def __getattr__(self, name):
+            postponed = vars(self).get("_postponed")
+            if postponed is not None and name in WITH_SETTINGS:
+                self._choose_settings(postponed.complete)
+            return object.__getattribute__(self, name)
+
+    def _postpone(self, complete: Callable[[], Started]) -> None:
+        provisional = {name: vars(self).pop(name) for name in WITH_SETTINGS}
+        self._postponed = _Postponed(provisional, complete)
+
+    @contextmanager
+    def _provisionally(self) -> Iterator[None]:
+        """Nothing chooses the settings meanwhile. If the run is given a state, nothing will."""
+        postponed = vars(self).pop("_postponed", None)
+        if postponed is None:
+            yield
+            return
+        vars(self).update(postponed.provisional)
+        state = self._run.state
+        try:
+            yield
+        finally:
+            if self._run.state is state:
+                self._postpone(postponed.complete)
+            else:
+                self.defaults |= {name: self.param_groups[0][name] for name in LAMBDAS}
+
+    def _choose_settings(self, complete: Callable[[], Started]) -> None:
+        with self._provisionally(), plain_mode(self._run.model):
+            require_full_precision(self._run.model)
+            self._run, settings, _ = complete()
+            self.param_groups[0].update(lambda1=settings.lambda1, lambda2=settings.lambda2)
 
     def _store(self, state_dict: dict[str, Any]) -> None:
         with plain_mode(self._run.model):
@@ -498,7 +564,10 @@ class PSDCA(torch.optim.Optimizer):
     def _require_same(self, **arguments: Any) -> None:
         """Raise unless all ranks make this call alike."""
         settings = _checked(self.param_groups[0])._asdict()
-        self._run.ranks.require_same(settings | arguments | {"the epoch": self._run.state.epoch})
+        run = self._run
+        settings["the epoch"] = run.state.epoch
+        settings["changes to the particles"] = run.writer.finds_changes()
+        run.ranks.require_same(settings | arguments)
 
     def _record(self) -> Record:
         with plain_mode(self._run.model):
@@ -511,11 +580,19 @@ class PSDCA(torch.optim.Optimizer):
 
 def so_far(optimizer: PSDCA) -> FitResult:
     """For a first call of `fit` that was interrupted."""
-    state = optimizer._run.state
+    with optimizer._provisionally():
+        state = optimizer._run.state
     reason = Stop.INTERRUPTED.value
     return FitResult(
         converged=False, reason=reason, epochs=state.epoch, gap=state.info.gap, history=[]
     )
+
+
+def kept_shortfalls(optimizer: PSDCA) -> list[str]:
+    """From now on, why a fit did not converge goes in this list, and gives no warning."""
+    shortfalls: list[str] = []
+    optimizer._report_shortfall = shortfalls.append
+    return shortfalls
 
 
 def with_options(**options: Any) -> type[PSDCA]:

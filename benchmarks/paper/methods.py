@@ -20,7 +20,8 @@ class Method:
         # An optimizer draws its own at the first step. These show where it starts.
         deviation, generator = math.sqrt(task.lambda2 / (2 * task.lambda1)), torch.Generator()
         model.particles.detach().normal_(0, deviation, generator=generator.manual_seed(seed))
-        return model, self.optimizer(model, (task.x, task.y), **task.objective, seed=seed)
+        settings = task.objective | {"seed": seed, "warm_start": False}
+        return model, self.optimizer(model, (task.x, task.y), **settings)
 
     def scale(self, task: Task) -> float:
         return 1.0

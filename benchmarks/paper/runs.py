@@ -93,7 +93,7 @@ def _run(
     done, steps, sound = 0, 0, True
     bar = tqdm(desc=f"{method.label}, seed {seed}", total=round(marks[-1]), leave=False)
     with warnings.catch_warnings(), bar:
-        warnings.filterwarnings("ignore", "targets reach|this optimizer starts afresh")
+        warnings.filterwarnings("ignore", "targets reach")
         model, optimizer = method.start(task, seed)
         for mark in marks:
             if rows and done >= mark:

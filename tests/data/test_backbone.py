@@ -7,7 +7,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.support import WAVE, assert_same_bits, automatic, both_neurons, rms, seeded, sine
+from tests.support import (
+    WAVE,
+    assert_same_bits,
+    automatic,
+    both_neurons,
+    rms,
+    seeded,
+    sine,
+    stepped,
+)
 from torch_psdca import PSDCA, MeanFieldNet
 
 X, Y = sine(96)
@@ -92,6 +101,23 @@ def test_images_and_tokens_reach_the_backbone_as_they_are():
     labels = tokens[:, 0] > tokens[:, 1]
     PSDCA(head, (tokens, labels), loss="logistic", seed=0, backbone=backbone).fit(progress=False)
     assert ((head(backbone(tokens))[:, 0] > 0) == labels).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("neuron", [None, "relu"])
+def test_a_backbone_that_cannot_change_gives_the_run_of_its_outputs(neuron):
+    x = X.index_put((torch.tensor(5), torch.tensor(2)), torch.tensor(9999.0))
+    plain, frozen = (
+        automatic((x, Y), 1, 100, neuron, backbone=backbone) for backbone in (None, nn.Identity())
+    )
+    torch.testing.assert_close(stepped(*frozen, 2), stepped(*plain, 2), atol=1e-3, rtol=1e-3)
+
+
+def test_an_outlier_does_not_shrink_a_trainable_backbones_other_outputs():
+    x = X.index_put((torch.tensor(5), torch.tensor(2)), torch.tensor(9999.0))
+    backbone = nn.Linear(3, 3)
+    head, optimizer = automatic((x, Y), 1, 100, "relu", backbone=backbone)
+    optimizer.fit(progress=False)
+    assert rms(head(backbone(X))[:, 0] - Y) < 0.25 * Y.std()
 
 
 def test_a_forgotten_backbone_is_named_once():

@@ -88,11 +88,6 @@ def test_a_common_target_far_from_the_others_is_reached(loss):
     assert model(X_TEST)[X_TEST[:, 0] > 0.8].mean().item() == pytest.approx(60, rel=0.1)
 
 
-def test_targets_that_float32_cannot_resolve_name_float64():
-    with pytest.warns(UserWarning, match="float64"):
-        automatic((X, 1e9 + Y.double()))
-
-
 def test_counts_far_from_one_are_fitted_by_their_log_rate():
     rates = (7 + X[:, :1].tanh()).exp()
     model, _ = fitted((X, torch.poisson(rates, seeded())), loss=torch.nn.PoissonNLLLoss())

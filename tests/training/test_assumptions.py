@@ -38,14 +38,6 @@ def test_a_neuron_that_mixes_particles_or_is_random_gets_a_warning(mix):
         optimizer.step()
 
 
-def test_frozen_particles_get_one_warning():
-    model, optimizer = build()
-    model.requires_grad_(False)
-    with pytest.warns(UserWarning, match="requires_grad") as caught:
-        optimizer.step(), optimizer.step()
-    assert len(caught) == 1
-
-
 def test_a_loss_on_a_log_rate_gets_no_warning_about_the_targets_range():
     x, y = sine()
     for loss in (nn.PoissonNLLLoss(), lambda f, y: f.exp() - y * f):

@@ -126,8 +126,7 @@ def test_a_pickled_model_predicts_and_trains_again(name):
     torch.testing.assert_close(model(known["x"]), known["final"])
     data = known["x"], known["y"]
     optimizer = PSDCA(model, data, loss="squared", lambda1=1e-2, lambda2=1e-2, seed=1)
-    with pytest.warns(UserWarning, match="starts afresh"):
-        assert optimizer.fit(progress=False).converged
+    assert optimizer.fit(progress=False).converged
     assert_within_noise(model(known["x"]), known, model)
 
 

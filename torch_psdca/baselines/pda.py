@@ -34,6 +34,7 @@ class PDA(Baseline):
         sample_weight: Any = None,
         steps: int = 10,
         batch_size: int | None = None,
+        warm_start: bool = True,
     ) -> None:
         super().__init__(
             model,
@@ -44,6 +45,7 @@ class PDA(Baseline):
             lr=lr,
             seed=seed,
             sample_weight=sample_weight,
+            warm_start=warm_start,
         )
         batch_size = None if batch_size is None else count("batch_size", batch_size)
         self.param_groups[0].update(steps=count("steps", steps), batch_size=batch_size)

@@ -129,6 +129,12 @@ class Source:
         return replace(self, given=given, draws=again.draws)
 
     @property
+    def is_frozen(self) -> bool:
+        """Whether no layer before the model can be trained."""
+        weights = () if self.backbone is None else self.backbone.parameters()
+        return not any(weight.requires_grad for weight in weights)
+
+    @property
     def model_columns(self) -> Columns:
         """Those of the model's own inputs."""
         if self.backbone is None:

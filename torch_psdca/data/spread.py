@@ -23,6 +23,9 @@ MOST_TARGETS_BEYOND = 0.05
 TAIL = 0.1  # The share of the distinct values at each end that may be outliers.
 # A column that leaves its usual value in a smaller share of rows is scaled as for this.
 RARE = 0.02
+# A bound lies so many times beyond the farthest ordinary value: that of a neuron on the targets,
+# and that to which outliers are drawn in.
+ROOM = 1.5
 
 
 class Spread(NamedTuple):
@@ -32,6 +35,11 @@ class Spread(NamedTuple):
     spread: Tensor
     farthest: Tensor
     has_outliers: Tensor
+
+    @property
+    def bound(self) -> Tensor:
+        """Outliers are drawn in to this deviation. It is infinite where there are none."""
+        return (ROOM * self.farthest).where(self.has_outliers, math.inf)
 
 
 def of_inputs(values: Tensor, weights: Tensor) -> Spread:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sparse import Inputs, moments
+from torch_psdca.data import spread
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.level_means import CrossFit, cross_fit
 from torch_psdca.data.training_set import TrainingSet
@@ -92,15 +93,22 @@ class Standard(NamedTuple):
         """With one spread for all these inputs. A rare one would be blown up by its own."""
         centre, variance = moments(inputs)
         factor = (self.maps.input_spread.norm() * variance.sum().rsqrt()).nan_to_num(1, posinf=1)
-        spread = factor * variance.sqrt() if variance.any() else self.maps.input_spread
+        spreads = factor * variance.sqrt() if variance.any() else self.maps.input_spread
         shared = self.changed(
             input_centre=two_parts(centre),
             input_factor=factor,
-            input_spread=spread,
+            input_spread=spreads,
             input_bound=math.inf,
         )
         shared.maps.differences = None
         return shared
+
+    def for_backbone(self, outputs: Tensor) -> "Standard":
+        """With one spread for all these, to which their outliers add nothing."""
+        found = spread.of_inputs(outputs, outputs.new_ones(len(outputs), 1, dtype=torch.float64))
+        is_outlier = (outputs - found.centre).abs() > found.bound
+        shared = self.sharing(outputs.where(~is_outlier, found.centre.to(outputs)))
+        return shared.changed(input_bound=found.bound)
 
     def with_means_of(self, rows: TrainingSet, ranks: Ranks) -> "Standard":
         """With any level means taken anew, from the `rows` that it is now to train on."""
@@ -132,8 +140,8 @@ class Standard(NamedTuple):
     def loss(self, loss: RowLoss, training: bool = True) -> RowLoss:
         """Of standardised predictions."""
         maps = self.maps
-        spread = maps.output_spread.double()
-        is_format_3_with_real_targets = not self.as_written and (spread != 1).any()
+        spreads = maps.output_spread.double()
+        is_format_3_with_real_targets = not self.as_written and (spreads != 1).any()
         if loss.base.on_residuals or is_format_3_with_real_targets:
             targets = self.targets(loss.targets)
             if training:
@@ -141,10 +149,10 @@ class Standard(NamedTuple):
                 targets = targets.clamp(-bound, bound)
             loss = replace(loss, targets=targets)
             if isinstance(loss.base, Quantile):
-                width = loss.base.width / (float(spread[0]) or 1)
+                width = loss.base.width / (float(spreads[0]) or 1)
                 loss = replace(loss, base=replace(loss.base, width=width))
         elif not loss.base.on_labels:
-            base = loss.base.in_units(maps.exact_output_centre(), spread.where(spread > 0, 1))
+            base = loss.base.in_units(maps.exact_output_centre(), spreads.where(spreads > 0, 1))
             loss = replace(loss, base=base)
         weights = maps.output_weight.double()
         if (weights == 1).all():

@@ -37,7 +37,7 @@ class Horizon(nn.Module):
 
     def forward(self, cells: Tensor) -> Tensor:
         column, last, usual = torch.stack([self.column, self.last, self.usual]).to(cells.device)
-        horizons = ((cells[:, column] - last) / usual).to(self.excess)
+        horizons: Tensor = ((cells[:, column] - last) / usual).to(self.excess)
         growth = (1 + horizons.clamp(max=FARTHEST)) / 2
         return growth.masked_fill(~(horizons > 0), 0) @ self.excess
 

@@ -14,7 +14,6 @@ from torch_psdca.evidence.encoding import encoding_for
 from torch_psdca.losses import RowLoss
 from torch_psdca.losses.regression import Huber
 from torch_psdca.network.standardisation import BLUR, Standardisation, two_parts
-from torch_psdca.solvers.automatic import ROOM
 
 OUT_OF_SCALE = 4.0  # A sparse column is, if its entries are so many times the median column's.
 
@@ -80,7 +79,7 @@ def _for_numbers(standard: Standard, inputs: Tensor, shares: Tensor) -> Standard
         input_centre=two_parts(found.centre),
         input_factor=factor,
         input_spread=factor * found.spread,
-        input_bound=_bound(found),
+        input_bound=found.bound,
     )
 
 
@@ -110,17 +109,13 @@ def _for_sparse_rows(standard: Standard, inputs: SparseRows, shares: Tensor) -> 
         factor[numbers] = _factor(found.spread, varying=groups * found.spread.count_nonzero())
         input_spread[numbers] = factor[numbers] * found.spread
         centre[numbers] = found.centre
-        bound[numbers] = _bound(found)
+        bound[numbers] = found.bound
     return standard.changed(
         input_centre=two_parts(centre),
         input_factor=factor,
         input_spread=input_spread,
         input_bound=bound,
     )
-
-
-def _bound(found: spread.Spread) -> Tensor:
-    return (ROOM * found.farthest).where(found.has_outliers, math.inf)
 
 
 def _for_groups(standard: Standard, inputs: Tensor, shares: Tensor, groups: Tensor) -> Standard:
@@ -152,7 +147,7 @@ def _for_real_targets(standard: Standard, rows: TrainingSet, outputs: int) -> St
     needs_float64 = bool((is_blurred & has_more_digits & (found.spread > 0)).any())
     standard = standard.changed(output_spread=found.spread).centred_on(found.centre, needs_float64)
     if isinstance(rows.loss.base, Huber):  # Its pull on an outlier would never end.
-        bound = (ROOM * found.farthest / found.spread).where(found.has_outliers, math.inf)
+        bound = (found.bound / found.spread).nan_to_num(math.inf, math.inf)
         standard = standard.changed(target_bound=bound)
     if rows.loss.base.users:  # It may weigh the targets unevenly.
         shift = found.spread * best_constant(standard.loss(rows.loss), outputs)

@@ -15,6 +15,7 @@ from torch_psdca.data.census import Census
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.rarities import with_rarities
 from torch_psdca.data.sample import evenly_spaced, part_of, twice, with_copies_merged
+from torch_psdca.data.spread import ROOM
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.encoding import WIDE
@@ -29,7 +30,6 @@ from torch_psdca.losses.regression import Huber
 from torch_psdca.network.model import MeanFieldNet, columns_of, fixed_scale
 from torch_psdca.solvers.automatic import (
     FEWEST_ROWS,
-    ROOM,
     TRIAL_PARTICLES,
     TRIAL_ROWS,
     EvidenceFit,
@@ -73,7 +73,7 @@ class Selection:
     """Chooses for a family's model, from a `sample` of its `total` rows.
 
     Attributes:
-        from_backbone: Whether the inputs are a backbone's outputs, which will change.
+        from_backbone: Whether the inputs are a backbone's outputs, which training will change.
         originals: How many of the `total` are no copies or draws of others.
         levels: Those of a table, from all its rows.
     """
@@ -95,7 +95,7 @@ class Selection:
             deviation = REACH / math.sqrt(model.in_features)
             lambdas = self._completed(lambda1, lambda2, model.scale, deviation)
         elif lambda1 is None and lambda2 is None:
-            return self._merged()._by_evidence(kept)
+            return self._merged._by_evidence(kept)
         else:
             standard = self._kept_or(self._plain, kept)
             deviation = float(standard.maps.deviation)
@@ -104,6 +104,12 @@ class Selection:
         if self.sample.loss.base.levels:
             quantile = self._smoothed(self._plain, self._trial_rows(self._plain))
         return Settings(standard, *lambdas, quantile=quantile)
+
+    def before_evidence(self, kept: Standard | None) -> Settings:
+        """Quick ones to stand in for automatic settings. Any encoding has its final size."""
+        standard = kept or self._merged._plain
+        deviation = float(standard.maps.deviation)
+        return Settings(standard, *self._completed(None, None, standard.scale, deviation))
 
     def _completed(
         self, lambda1: float | None, lambda2: float | None, scale: float, deviation: float
@@ -126,7 +132,7 @@ class Selection:
         standard = measured(self.sample, model.out_features, dtype, kinds, self.levels)
         scale = self._plain_scale() * gate_room(model.out_features)
         if self.from_backbone:
-            standard = standard.sharing(self.sample.inputs.whole())
+            standard = standard.for_backbone(self.sample.inputs.whole())
         elif not self.sample.inputs.is_sparse:
             standard.maps.typical = typical_rows(self.sample, kinds, self.levels).view(torch.int64)
         return standard._replace(scale=fixed_scale(model) or scale)
@@ -166,7 +172,7 @@ class Selection:
             lambda2=lambda2,
             work=work * len(self.sample) / self.total,
             first_phase=Start() if has_fixed_scale else family.first_phase(standard, fit, rows),
-            basis=None if self.from_backbone else family.directions_of_trial(rows),
+            basis=family.directions_of_trial(rows),
             quantile=quantile,
         )
 
@@ -276,6 +282,7 @@ class Selection:
         residuals = spread / share_left * (middle.targets - fit.predictions)[:, 0]
         return base.for_residuals(residuals, self.originals, LEAST_NOISE * spread)
 
+    @cached_property
     def _merged(self) -> "Selection":
         """Where each row has a level of its own, only its repeats tell that level from noise."""
         rows = with_copies_merged(self.sample)

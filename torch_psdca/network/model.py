@@ -45,7 +45,8 @@ class MeanFieldNet(nn.Module):
             object with `num_parameters(in_features, out_features)` that maps particles `[M, p]`
             and inputs `[n, d]` to `[M, n]` or `[M, n, K]`, within ±1.
         scale: R, the factor on the outputs. With `"auto"` the optimizer takes it from the data,
-            with the centre and spread of the inputs and targets. The model maps raw to raw.
+            with the centre and spread of the inputs and targets. The model maps raw to raw. None
+            is `"auto"`, unless the first optimizer is given a λ, and then 1.
 
     Attributes:
         particles: θ, `[M, p]`. A row of a built-in neuron is w, b and then any output
@@ -57,12 +58,14 @@ class MeanFieldNet(nn.Module):
     log_weights: Tensor
     standardisation: Standardisation | None
     _signature: Tensor  # Of the particles that an optimizer last wrote, or 0.
+    _initial_particle: Tensor  # A buffer, so that DistributedDataParallel copies it too.
     _columns: Columns
     _levels: tuple[float, ...] = ()  # Those of the outputs, if they are quantiles.
     _is_copy = False  # A copy's particles may have been averaged since they were written.
     _lacks_backbone = False  # Its optimizer knows of no trainable layers before it.
     _awaits_step = False  # It has an optimizer, which has not yet written to it.
     _is_served = False  # It is done training, in float32, and is asked again and again.
+    _has_open_scale = False  # It was given no scale, and has not been trained.
     _has_fixed_scale = False  # An optimizer chooses its standardisation, but not its scale.
 
     def __init__(
@@ -72,7 +75,7 @@ class MeanFieldNet(nn.Module):
         *,
         num_particles: int = 1000,
         neuron: str | Neuron | None = None,
-        scale: float | Literal["auto"] = 1.0,
+        scale: float | Literal["auto"] | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -80,7 +83,8 @@ class MeanFieldNet(nn.Module):
         self.in_features = count("in_features", in_features)
         self.out_features = count("out_features", out_features)
         self.num_particles = count("num_particles", num_particles)
-        is_automatic = isinstance(scale, str) and scale == "auto"
+        self._has_open_scale = scale is None
+        is_automatic = scale is None or (isinstance(scale, str) and scale == "auto")
         self.scale = 1.0 if is_automatic else positive('scale, unless it is "auto",', scale)
         self.neuron = resolve_neuron(neuron, self.out_features)
         width = self.neuron.num_parameters(self.in_features, self.out_features)
@@ -93,7 +97,7 @@ class MeanFieldNet(nn.Module):
         particles = torch.randn(shape, device=device, dtype=dtype).div_(math.sqrt(width))
         self.particles = nn.Parameter(particles)
         self.register_buffer("log_weights", particles.new_zeros(self.num_particles))
-        self._initial_particle = _first(particles)
+        self.register_buffer("_initial_particle", particles[0].clone(), persistent=False)
         self._columns = Columns()
         self._register_description()
         self.standardisation = self._blank_standardisation() if is_automatic else None
@@ -127,6 +131,7 @@ class MeanFieldNet(nn.Module):
                 outputs,
                 num_particles=len(particles),
                 neuron=neuron,
+                scale=1.0,
                 device="cpu",
                 dtype=particles.dtype,
             )
@@ -403,7 +408,7 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
         )
     if scale is not None:
         model.scale = positive("the state_dict's scale", scale)
-    elif model.standardisation is not None:
+    elif model.standardisation is not None and not model._has_open_scale:
         warnings.warn(
             f'this state_dict holds no scale, so a model with scale="auto" takes {model.scale:g}. '
             "Build the model with the scale that it was trained with",
@@ -416,6 +421,7 @@ def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, 
         state.update(restored.state_dict(prefix=start))
         restored.to(model.particles.device, model.particles.dtype)
     model.standardisation = restored
+    model._has_open_scale &= restored is not None and not restored.is_filled
     model._signature = torch.zeros_like(model._signature)
     model._columns = Columns() if columns is None else Columns.restored(columns)
     model._levels = () if levels is None else tuple(levels.tolist())
@@ -485,6 +491,8 @@ def _split(model: MeanFieldNet, particles: Tensor) -> tuple[Tensor, Tensor]:
 
 def is_trained(model: MeanFieldNet) -> bool:
     """Whether training or loading has changed the model since it was built."""
+    if model.standardisation is not None:  # Without its units, the particles mean nothing.
+        return model.standardisation.is_filled
     initial = model._initial_particle
     if initial.is_meta or model.log_weights.any() or len(initial) != model.particles.shape[1]:
         return True
@@ -516,6 +524,7 @@ def mark_written(model: MeanFieldNet, columns: Columns, levels: tuple[float, ...
     model._signature = misuse.signature(model.particles)
     model._columns = columns
     model._levels = levels
+    model._has_open_scale = False
     model._awaits_step = False
     model._is_served = False
 
@@ -526,6 +535,13 @@ def for_serving(model: MeanFieldNet) -> MeanFieldNet:
         served = model.cpu().double().requires_grad_(False)
     served._is_served = True
     return served
+
+
+def settle_scale(model: MeanFieldNet, has_lambda: bool) -> bool:
+    """For a new optimizer: a λ leaves an open scale at 1. Returns whether the scale is open."""
+    if model._has_open_scale:
+        model.standardisation = None if has_lambda else model._blank_standardisation()
+    return model._has_open_scale
 
 
 def fix_scale(model: MeanFieldNet, scale: float | None) -> None:
@@ -546,14 +562,10 @@ def expect_gradients(model: MeanFieldNet, from_layers: bool) -> None:
 
 
 def resize(model: MeanFieldNet, width: int) -> None:
-    """For another encoding. An untrained model stays so."""
-    if width == model.particles.shape[1]:
-        return
-    was_trained = is_trained(model)
-    model.particles.data = model.particles.new_zeros(model.num_particles, width)
-    model.particles.grad = None
-    if not was_trained:
-        model._initial_particle = _first(model.particles)
+    """For another encoding."""
+    if width != model.particles.shape[1]:
+        model.particles.data = model.particles.new_zeros(model.num_particles, width)
+        model.particles.grad = None
 
 
 def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequential:
@@ -562,7 +574,3 @@ def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequent
     maps = model.standardisation and model._maps
     layers = sequential(heads, activation, last, maps, model.particles)
     return layers.append(InOrder(model._levels)) if len(model._levels) > 1 else layers
-
-
-def _first(particles: Tensor) -> Tensor:
-    return particles[0].detach().to("meta" if particles.is_meta else "cpu", copy=True)

@@ -186,7 +186,7 @@ class Standardisation(Precise):
     # `torch.distributed.checkpoint` loads only what the receiving model has room and names for.
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        super()._save_to_state_dict(state, prefix, *others)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(state, prefix, *others)
         shapes = {"output_rest": self.output_centre.shape, "differences": (MOST_TERMS, 3)}
         for name, shape in shapes.items():
             padded = self.output_centre.new_full(shape, math.inf)
@@ -207,14 +207,13 @@ class Standardisation(Precise):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
-        if not recurse:
-            names = [
-                "output_rest",
-                "differences",
-                *([] if self.deviation.is_meta or self.deviation else ["typical"]),
-            ]
-            absent = [name for name in names if getattr(self, name) is None]
-            yield from stand_ins(absent, prefix, self.output_centre)
+        if recurse:
+            return
+        names = ["output_rest", "differences"]
+        if not self.is_filled:
+            names.append("typical")
+        absent = [name for name in names if getattr(self, name) is None]
+        yield from stand_ins(absent, prefix, self.output_centre)
 
     def _shifted(self) -> Tensor:
         """The columns that are centred or bounded."""

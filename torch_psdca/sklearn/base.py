@@ -21,7 +21,7 @@ from torch_psdca.core.sparse import is_sparse
 from torch_psdca.data.arrays import sample_weights
 from torch_psdca.network.model import MeanFieldNet, columns_of, fix_scale, for_serving
 from torch_psdca.network.neurons import Neuron, kind_of
-from torch_psdca.optimizer import PSDCA, so_far, with_options
+from torch_psdca.optimizer import PSDCA, kept_shortfalls, so_far, with_options
 from torch_psdca.sklearn.migrations import migrated
 from torch_psdca.tables.frames import Names, column_names, is_frame, row_count, table_of
 from torch_psdca.tables.targets import without_text
@@ -222,21 +222,19 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Ctrl-C leaves the best model so far. Before the first epoch it leaves the last fit's."""
         epochs = MAX_EPOCHS if self.max_epochs is None else count("max_epochs", self.max_epochs)
         optimizer = self._optimizer(rows, objective, deadline)
+        shortfalls = kept_shortfalls(optimizer)
         try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                result = optimizer.fit(
-                    max_epochs=epochs, progress=bool(self.verbose), validation=rows.validation
-                )
+            result = optimizer.fit(
+                max_epochs=epochs, progress=bool(self.verbose), validation=rows.validation
+            )
         except KeyboardInterrupt:
             result = so_far(optimizer)
             if result.epochs:
                 self._keep(optimizer, rows, result, further)
             raise
         self._keep(optimizer, rows, result, further)
-        for warning in caught:
-            message = f"{type(self).__name__}'s {warning.message}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        for shortfall in shortfalls:
+            warnings.warn(f"{type(self).__name__}'s {shortfall}", ConvergenceWarning, stacklevel=3)
 
     def _optimizer(self, rows: Rows, objective: Objective, deadline: Deadline) -> PSDCA:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -256,7 +254,6 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             seed=seed,
             sample_weight=rows.weights,
             groups=rows.groups,
-            warm_start=True,
         )
 
     def _keep(self, optimizer: PSDCA, rows: Rows, result: FitResult, further: Further) -> None:

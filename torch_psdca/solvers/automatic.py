@@ -15,9 +15,6 @@ TRIAL_PARTICLES = 256
 TRIAL_ROWS = 2000
 FEWEST_ROWS = 20
 
-# A bound lies so many times beyond the farthest ordinary value: that of a neuron on the targets,
-# and that to which outliers are drawn in.
-ROOM = 1.5
 # R grows by this times √K for K outputs, since gates shrink them and share out the particles.
 GATE_ROOM = 1.3
 

@@ -31,7 +31,9 @@ def require_same_problem(run: Run, stored_identity: dict[str, Any]) -> None:
     theirs = {"backbone": False} | stored_identity  # Formats 1 and 2 had no backbones.
     differences = []
     for name, value in identity(run).items():
-        if theirs.get(name) == value:
+        # Up to format 4, a model that was given no scale had one of 1.
+        had_default_scale = name == "scale" and run.has_open_scale and theirs[name] == 1
+        if theirs.get(name) == value or had_default_scale:
             continue
         if name == "data":
             differences.append("the data's values or their order, or the weights in the loss")

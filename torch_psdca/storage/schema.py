@@ -94,7 +94,7 @@ def restore(run: Run, saved: Stored) -> None:
     run.restore(state, basis=basis, seed=seed, idle_steps=idle_steps)
     run.fingerprint = Fingerprint(saved.get("backbone"))
     if not saved.get("trained"):  # The model that comes with it will only look trained.
-        run.assumptions.expects_fresh_start = True
+        run.starts_warm = False
 
 
 def stored_state(run: Run, state: State) -> Stored:

@@ -4,7 +4,6 @@ import warnings
 
 from torch_psdca.core.randomness import fixed_stream, normal
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.network.model import is_trained
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.solvers.state import State
@@ -12,33 +11,15 @@ from torch_psdca.tables.frames import Names
 
 
 class Assumptions:
-    """`expects_fresh_start` tells that the run knows it replaces a trained model's particles."""
-
     check_every = 8  # Epochs between checks of a user's neuron. Fewer wait more for a GPU.
 
     def __init__(self, family: Family, columns: Names = None) -> None:
-        self.expects_fresh_start = False
         self._family = family
         self._columns = columns
         self._said: set[str] = set()
         self._checked_lambdas: tuple[float, float] | None = None
 
-    def before_start(self) -> None:
-        if not self.expects_fresh_start and is_trained(self._family.model):
-            self._say(
-                "afresh",
-                "this optimizer starts afresh, and replaces the trained or loaded particles with "
-                "draws from the prior. To go on training, pass warm_start=True, or load the "
-                "optimizer's state_dict too",
-            )
-
     def before_step(self, problem: Problem, data: TrainingSet, state: State) -> None:
-        if not self._family.model.particles.requires_grad:
-            self._say(
-                "frozen",
-                "the model's particles have requires_grad=False, but PSDCA uses no autograd on "
-                "them and moves them all the same. To freeze the model, do not call step or fit",
-            )
         is_first_step = self._checked_lambdas is None
         if is_first_step and not self._is_pointwise(problem, data):
             self._say(

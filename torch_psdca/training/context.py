@@ -34,6 +34,13 @@ def require_full_precision(model: MeanFieldNet) -> None:
         )
 
 
+def require_unfrozen(model: MeanFieldNet, method: str) -> None:
+    if not model.particles.requires_grad:
+        raise ValueError(
+            f"{method} cannot train a frozen model. Call model.requires_grad_(True) first"
+        )
+
+
 def trainable(model: Any, optimizer: str) -> MeanFieldNet:
     model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
     if not isinstance(model, MeanFieldNet):

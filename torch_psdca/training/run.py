@@ -45,6 +45,7 @@ class Run:
     Attributes:
         data: The rows as the solver sees them: after the backbone, and under `standard`.
         starts_warm: Whether it adopts the model's particles, if the model is trained.
+        has_open_scale: Whether the model was given none, and so leaves it to the run.
         fingerprint: That of the backbone which `state` was last brought up to.
         basis: The rotation in which `state` holds its positions, or None if there is none (yet).
         idle_steps: The steps left before the next epoch, in a DataLoader's pass.
@@ -70,6 +71,7 @@ class Run:
         self.standard = standard
         self.data = source.checked(rows, standard, family.output_bound(self.scale))
         self.starts_warm = starts_warm
+        self.has_open_scale = False
         self.validation: Validation | None = None
         self.assumptions = Assumptions(family, source.model_columns.names)
         self.past_lambdas: set[tuple[float, float]] = set()
@@ -96,6 +98,10 @@ class Run:
     def restandardise(self, standard: Standard | None) -> None:
         """Take the rows again, under this standardisation and the backbone as it is."""
         self._take(self.source.rows(), standard, self._present_backbone())
+
+    def standardise(self, rows: TrainingSet, standard: Standard | None) -> None:
+        """Take the `rows` that it was built on again, under this standardisation."""
+        self._take(rows, standard, self._data_fingerprint)
 
     @contextmanager
     def validated_on(self, source: Source | None) -> Iterator[None]:
@@ -141,14 +147,12 @@ class Run:
     def prepare(self, hyperparameters: Hyperparameters) -> Problem:
         """The problem for the next step, with the state brought up to it."""
         self._start_warm(hyperparameters)
-        if not self.state.active:
-            self.assumptions.before_start()
         self._follow_backbone(hyperparameters, rescale=True)
         return self._checked_problem(hyperparameters)
 
     def prepare_for_rows(self, hyperparameters: Hyperparameters) -> Problem:
         """As `prepare`, but an epoch that has begun ends on the inputs that it began with."""
-        if self.solver.is_mid_epoch(self.state):
+        if self.solver.is_mid_epoch(self.state) and not self.writer.finds_changes():
             return self._checked_problem(hyperparameters)
         return self.prepare(hyperparameters)
 
@@ -203,6 +207,8 @@ class Run:
     def stop(self, problem: Problem, tol: float | None) -> Stop | None:
         """Why a fit of this problem may stop here, if it may."""
         if not self.state.active or self.state.lambdas != problem.lambdas:
+            return None
+        if self.writer.finds_changes():
             return None
         return self.solver.stop(self.state, tol)
 
@@ -265,23 +271,31 @@ class Run:
         return problem
 
     def _start_warm(self, hyperparameters: Hyperparameters) -> None:
-        """Adopt the model's particles, if that was asked for and the run has none."""
+        """Adopt a trained model's particles, if the run has none or they have been changed."""
         model = self.model
+        if self.writer.finds_changes():
+            blank = self.solver.init(torch.zeros_like(self.state.duals))
+            self.state = replace(blank, epoch=self.state.epoch, work=self.state.work)
+            self.writer = Writer(model, self.source.model_columns)
+            self.starts_warm = True
         if self.state.active or not (self.starts_warm and is_trained(model)):
             return
-        require_same_columns(self.source.model_columns.names, columns_of(model).names, "x")
+        require_trained_columns(self.source, model)
         # It may have been loaded since we were built.
         self.source = self.source.read_as(columns_of(model))
         self.writer = Writer(model, self.source.model_columns)
         standard = Standard.of(model)
         self.restandardise(standard and standard.with_means_of(self.source.given, self.ranks))
-        self.fingerprint = self._data_fingerprint
+        if not self.state.epoch:  # Later, the standardisation has yet to follow the backbone.
+            self.fingerprint = self._data_fingerprint
         self.basis = None
         problem = self.problem(hyperparameters)
         positions = problem.positions(model.particles.detach().to(problem.like))
         own_log_weights = model.log_weights.to(problem.like)
         if not positions.isfinite().all() or own_log_weights.isnan().any():
-            raise ValueError("warm_start needs a sound model, but this one holds NaN or infinity")
+            raise ValueError(
+                "the model holds NaN or infinity. To start afresh, pass warm_start=False"
+            )
         log_weights = self.ranks.gather(own_log_weights.double(), self.ranks.total)
         weights = Weights(log_weights.log_softmax(0))
         self.state = self.solver.adopt(problem, self.state, positions, weights)
@@ -303,7 +317,7 @@ class Run:
         self.ranks.require_same({"the backbone": present.digest})
         standard = self.standard
         if standard is not None and rescale:
-            standard = standard.sharing(self.sample(rows).inputs.whole())
+            standard = standard.for_backbone(self.sample(rows).inputs.whole())
         following = copy.copy(self)  # An error must leave this run as it is.
         following._take(rows, standard, present)
         following.fingerprint = present
@@ -325,6 +339,13 @@ class Run:
 
     def _present_backbone(self) -> Fingerprint:
         return Fingerprint.of(self.source.backbone, self.source.given.inputs, self.model)
+
+
+def require_trained_columns(source: Source, model: MeanFieldNet) -> None:
+    try:
+        require_same_columns(source.model_columns.names, columns_of(model).names, "x")
+    except ValueError as error:
+        raise ValueError(f"{error}. To start afresh on others, pass warm_start=False") from error
 
 
 def _turned(turn: Tensor, values: Tensor) -> Tensor:

@@ -1,8 +1,12 @@
 """From a source of rows to a run with its settings."""
 
 import copy
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
+
+import torch
 
 from torch_psdca.data import origins
 from torch_psdca.data.census import census
@@ -16,28 +20,24 @@ from torch_psdca.network.model import columns_of, is_trained, resize
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start
 from torch_psdca.tables.columns import Columns
-from torch_psdca.tables.tensors import require_same_columns
-from torch_psdca.training.run import Run
+from torch_psdca.training.run import Run, require_trained_columns
 
 # On many rows the columns are measured on about so many cells. More would outlast the training.
 WIDE_SAMPLE = 2**21
 
 
-class Chosen(NamedTuple):
+class Started(NamedTuple):
+    """If there is a way to `complete` it, its `settings` only stand in for the automatic ones.
+
+    Those take time to choose, and a run that resumes needs none.
+    """
+
+    run: Run
     settings: Settings
-    keeps_standard: bool
+    complete: Callable[[], "Started"] | None = None
 
 
-def choose(
-    family: Family,
-    rows: TrainingSet,
-    *,
-    lambda1: float | None,
-    lambda2: float | None,
-    kept: Standard | None = None,
-    from_backbone: bool = False,
-) -> Chosen:
-    """The settings that are not given. The `kept` standardisation stays if it suits the rows."""
+def selection_for(family: Family, rows: TrainingSet, from_backbone: bool = False) -> Selection:
     model = family.model
     ranks = family.ranks
     total = sum(ranks.row_holders(len(rows)))
@@ -50,7 +50,7 @@ def choose(
             most = min(most, max(WIDE_SAMPLE // model.in_features, ROUGH_TRIAL_ROWS))
         taken = with_rarities(rows, sampled(rows, most, ranks), levels)
         rows = of_all_ranks(part_of(rows, taken), ranks)
-    selection = Selection(
+    return Selection(
         family=family,
         sample=rows,
         total=total,
@@ -58,15 +58,6 @@ def choose(
         levels=levels,
         from_backbone=from_backbone,
     )
-
-    def on_this_rank() -> Chosen:
-        settings = selection.settings(lambda1, lambda2, kept)
-        return Chosen(settings, keeps_standard=settings.standard is kept)
-
-    chosen = family.ranks.on_first(on_this_rank)
-    if chosen.settings.standard is not None:
-        _make_room_for_encoding(family, chosen.settings.standard)
-    return chosen
 
 
 def start(
@@ -77,47 +68,84 @@ def start(
     lambda2: float | None,
     seed: int,
     warm_start: bool,
-) -> tuple[Run, Settings]:
+) -> Started:
     """A warm start whose standardisation no longer suits the rows starts afresh."""
+    model = family.model
+    ranks = family.ranks
+    source = _with_all_ranks(family, source)
+    rows = source.rows()
+    was_trained = is_trained(model)
+    kept = None
+    if warm_start and was_trained:
+        require_trained_columns(source, model)
+        kept = Standard.of(model)
+        kept = kept and kept.with_means_of(rows, ranks)
+    is_automatic = model.standardisation is not None and lambda1 is None and lambda2 is None
+    will_change = source.backbone is not None and not (is_automatic and source.is_frozen)
+    selection = selection_for(family, rows, from_backbone=will_change)
+
+    def choose() -> tuple[Settings, bool]:
+        settings = selection.settings(lambda1, lambda2, kept)
+        return settings, warm_start and (kept is None or settings.standard is kept)
+
+    def new_run(settings: Settings) -> Run:
+        make_room(family, settings.standard)
+        return Run(family, source, rows, settings.standard, seed=seed, starts_warm=warm_start)
+
+    if not is_automatic or ranks.size > 1:  # Ranks choose together, so one cannot do it later.
+        settings, starts_warm = ranks.on_first(choose)
+        return _settled(new_run(settings), rows, settings, starts_warm)
+    provisional = selection.before_evidence(kept)
+    run = new_run(provisional)
+
+    def complete() -> Started:
+        if warm_start and is_trained(model) != was_trained:  # It has been loaded since.
+            reread = source.read_as(columns_of(model))
+            anew = start(family, reread, lambda1=None, lambda2=None, seed=seed, warm_start=True)
+            return anew if anew.complete is None else anew.complete()
+        return _settled(run, rows, *choose())
+
+    return Started(run, provisional, complete)
+
+
+def make_room(family: Family, standard: Standard | None) -> None:
+    """Give an untrained model its final shape now, before autograd or a wrapper holds the old."""
+    model = family.model
+    if standard is None or is_trained(model):
+        return
+    resize(model, family.neuron.num_parameters(len(standard.maps.input_factor), model.out_features))
+    maps = copy.deepcopy(standard.maps)
+    maps.deviation.zero_()  # It counts as filled only from the first step.
+    encoding = maps.encoding
+    if encoding is not None and encoding.ceiling is None and columns_of(model).dates:
+        encoding.ceiling = torch.full_like(encoding.factor, math.inf)
+        held = len(encoding.factor) + len(encoding.ramp_number)
+        encoding.recent = encoding.factor.new_zeros(held)
+    model.standardisation = maps.to(model.particles.device)
+
+
+def _with_all_ranks(family: Family, source: Source) -> Source:
+    """With their levels, and with the rows' origins among theirs."""
     ranks = family.ranks
     columns = source.columns
     ranks.require_same({"the columns' names or kinds": (columns.names, columns.meaning)})
     source = replace(source, columns=Columns.joined(ranks.row_holders(columns)))
-    if family.model.standardisation is not None or source.given.groups is not None:
-        source = replace(source, given=origins.with_origins(source.given, ranks))
-    rows = source.rows()
-    kept = None
-    if warm_start:
-        require_same_columns(source.model_columns.names, columns_of(family.model).names, "x")
-        kept = Standard.of(family.model)
-        kept = kept and kept.with_means_of(rows, ranks)
-    settings, keeps_standard = choose(
-        family,
-        rows,
-        lambda1=lambda1,
-        lambda2=lambda2,
-        kept=kept,
-        from_backbone=source.backbone is not None,
-    )
+    if family.model.standardisation is None and source.given.groups is None:
+        return source
+    return replace(source, given=origins.with_origins(source.given, ranks))
+
+
+def _settled(run: Run, rows: TrainingSet, settings: Settings, starts_warm: bool) -> Started:
+    """The run, which has not begun, with these settings."""
     if settings.quantile is not None:
-        source = source.smoothed_as(settings.quantile)
+        run.source = run.source.smoothed_as(settings.quantile)
         rows = rows.with_loss(settings.quantile)
-    starts_warm = warm_start and (kept is None or keeps_standard)
-    run = Run(family, source, rows, settings.standard, seed=seed, starts_warm=starts_warm)
-    run.assumptions.expects_fresh_start = warm_start
-    run.basis = settings.basis
-    run.state = replace(run.state, work=settings.work / ranks.total)
+    run.standardise(rows, settings.standard)
+    run.starts_warm = starts_warm
+    run.basis = settings.basis if run.source.backbone is None else None
+    state = replace(run.state, work=settings.work / run.ranks.total)
     if settings.first_phase != Start():  # It holds only for as long as these λ do.
         lambdas = settings.lambda1, settings.lambda2
-        run.state = replace(run.state, phase_state=settings.first_phase, lambdas=lambdas)
-    return run, settings
-
-
-def _make_room_for_encoding(family: Family, standard: Standard) -> None:
-    """Give an untrained model its final shape now, before autograd holds a graph of the old one."""
-    model = family.model
-    if standard.maps.encoding is None or is_trained(model):
-        return
-    resize(model, family.neuron.num_parameters(len(standard.maps.input_factor), model.out_features))
-    model.standardisation = copy.deepcopy(standard.maps).to(model.particles.device)
-    model.standardisation.deviation.zero_()  # It counts as filled only from the first step.
+        state = replace(state, phase_state=settings.first_phase, lambdas=lambdas)
+    run.state = state
+    return Started(run, settings)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torch_psdca.data.spread import ROOM
 from torch_psdca.data.standard import Standard
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.neurons import Kind
-from torch_psdca.solvers.automatic import ROOM, EvidenceFit, gate_room
+from torch_psdca.solvers.automatic import EvidenceFit, gate_room
 
 AMPLITUDES = 2.8  # R is so many times the output weight that the evidence expects.
 WIDEST_PRIOR = 2.0  # The prior's deviation, once the fit uses half of its particles' dimensions.
