@@ -12,6 +12,8 @@ from tests.support import (
     ROOT,
     WAVE,
     assert_same_bits,
+    automatic,
+    both_neurons,
     build,
     fit_briefly,
     sample,
@@ -217,3 +219,19 @@ def test_the_version_2_checkpoint_without_features_opens_whole(tmp_path):
         "loss", pytest.approx(float(losses @ weights.float() / 18), rel=1e-4), 5
     )
     assert optimizer.fit(progress=False).history[0].epoch == 6
+
+
+@both_neurons
+@pytest.mark.parametrize("part", ["x", "y"])
+def test_other_data_is_refused_though_float32_would_merge_it(part, neuron):
+    def start(sign):
+        x, y = X.double(), Y.double()
+        if part == "x":
+            x = x * torch.tensor([1, sign, 1]) + torch.tensor([0, 1.7e9, 0])
+        return automatic((x, 1.7e9 + sign * y if part == "y" else y), 1, 20, neuron, lambda2=0.01)
+
+    first = start(1)
+    stepped(*first, 1)
+    assert_same_bits(stepped(*reloaded(first, start(1)), 0), snapshot(*first))
+    with pytest.raises(ValueError, match="the data's values"):
+        reloaded(first, start(-1))

@@ -60,8 +60,14 @@ class TrainingSet:
         hashes = row_hashes(self._targets_and_factors)
         if with_inputs:
             hashes = hashes + 3 * self.inputs.map(row_hashes).whole()
-        # A hash is linear in the row's bits. Without this product, rows could swap their cells.
-        return (hashes * (hashes >> 29)).sum()
+        return _sum_of_rows(hashes)
+
+    def exact_fingerprint(self, columns: list[int] | None, with_targets: bool) -> Tensor:
+        """The same, with digits that float32 drops. With no list of `columns`, no inputs count."""
+        hashes = row_hashes(self.loss.targets, torch.float64 if with_targets else torch.float32)
+        if columns is not None:
+            hashes = hashes + 3 * self.inputs.map(partial(_hashes_with_digits, columns)).whole()
+        return _sum_of_rows(hashes)
 
     @property
     def shares(self) -> Tensor:
@@ -132,6 +138,19 @@ class TrainingSet:
     def _targets_and_factors(self) -> Tensor:
         targets = self.loss.targets.reshape(len(self), -1)
         return targets if self.loss.factors is None else torch.cat([targets, self.loss.factors], 1)
+
+
+def _sum_of_rows(hashes: Tensor) -> Tensor:
+    """A hash is linear in the row's bits. Without this product, rows could swap their cells."""
+    return (hashes * (hashes >> 29)).sum()
+
+
+def _hashes_with_digits(columns: list[int], block: Inputs) -> Tensor:
+    if not columns:
+        return row_hashes(block)
+    places = torch.tensor(columns, device="cpu")
+    cells = block.dense_columns(places) if isinstance(block, SparseRows) else block[:, places]
+    return row_hashes(block) + 5 * row_hashes(cells, torch.float64)
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

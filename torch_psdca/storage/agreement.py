@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import torch
+
 from torch_psdca.data import origins
 from torch_psdca.training.run import Run
+
+OTHER_DATA = "the data's values or their order, or the weights in the loss"
 
 
 def identity(run: Run) -> dict[str, Any]:
@@ -27,7 +31,24 @@ def identity(run: Run) -> dict[str, Any]:
     }
 
 
-def require_same_problem(run: Run, stored_identity: dict[str, Any]) -> None:
+def digits(run: Run) -> dict[str, Any] | None:
+    """Identifies those that float32 drops from the data, if any count, as a timestamp's do."""
+    if run.standard is None:
+        return None
+    maps = run.standard.maps
+    columns = maps.blurred_columns(torch.float32) if run.source.backbone is None else None
+    with_targets = maps.output_rest is not None
+    return _digits(run, columns, with_targets) if columns or with_targets else None
+
+
+def _digits(run: Run, columns: list[int] | None, with_targets: bool) -> dict[str, Any]:
+    own = run.source.given.exact_fingerprint(columns, with_targets)
+    return {"columns": columns, "targets": with_targets, "hash": int(run.ranks.sum_over_rows(own))}
+
+
+def require_same_problem(
+    run: Run, stored_identity: dict[str, Any], stored_digits: dict[str, Any] | None
+) -> None:
     theirs = {"backbone": False} | stored_identity  # Formats 1 and 2 had no backbones.
     differences = []
     for name, value in identity(run).items():
@@ -36,9 +57,13 @@ def require_same_problem(run: Run, stored_identity: dict[str, Any]) -> None:
         if theirs.get(name) == value or had_default_scale:
             continue
         if name == "data":
-            differences.append("the data's values or their order, or the weights in the loss")
+            differences.append(OTHER_DATA)
         else:
             differences.append(f"{name} ({theirs.get(name)} in the checkpoint, {value} here)")
+    if stored_digits and not differences:
+        own_digits = _digits(run, stored_digits["columns"], stored_digits["targets"])
+        if own_digits != stored_digits:
+            differences.append(OTHER_DATA)
     if differences:
         listed = "; ".join(differences)
         raise ValueError(f"the checkpoint is from another problem. It differs in {listed}")

@@ -26,7 +26,7 @@ from torch_psdca.network.model import is_trained
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start, State
 from torch_psdca.solvers.stopping import Drift
-from torch_psdca.storage.agreement import identity, require_same_problem
+from torch_psdca.storage.agreement import digits, identity, require_same_problem
 from torch_psdca.storage.migrations import Stored, kinds_of_format_4, migrated
 from torch_psdca.storage.sealed import Sealed, opened
 from torch_psdca.tables.columns import Columns
@@ -46,6 +46,7 @@ def store(run: Run) -> Stored:
     return {
         "version": VERSION,
         "identity": identity(run),
+        "digits": digits(run),
         "seed": run.solver.seed,
         "idle_steps": run.idle_steps,
         "trained": is_trained(run.model),
@@ -70,7 +71,7 @@ def check(run: Run, state_dict: Stored) -> None:
         )
     rereading = copy.copy(run)
     rereading.source = _source(run, saved)
-    require_same_problem(rereading, saved["identity"])
+    require_same_problem(rereading, saved["identity"], saved.get("digits"))
 
 
 def restore(run: Run, saved: Stored) -> None:
