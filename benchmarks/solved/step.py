@@ -12,6 +12,7 @@ from torch_psdca.core.randomness import Purpose
 from torch_psdca.solvers.solved import dynamics
 from torch_psdca.solvers.solved.batches import epoch
 from torch_psdca.solvers.solved.batches.network import Network
+from torch_psdca.solvers.solved.ridge import FIRST_JITTER
 
 ROWS = 8000
 WIDTH = 255
@@ -63,7 +64,14 @@ def _on_all_rows(device: torch.device, outputs: int) -> tuple[float, float]:
     particles = optimizer._run.state.moving.particles
     weights = particles.positions
     (inputs,) = problem.hidden.parts
-    step = partial(dynamics.step, problem, particles, torch.randn_like(weights), 1.0, 1)
+    step = partial(
+        dynamics.step,
+        problem,
+        particles,
+        torch.randn_like(weights),
+        1.0,
+        dynamics.Effort(1, FIRST_JITTER),
+    )
 
     def products() -> None:
         """The features, the lower half of their Gram matrix, and the force."""

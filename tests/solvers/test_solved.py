@@ -84,7 +84,7 @@ def test_output_weights_and_forces_are_those_of_the_objective(name):
     objective = problem.loss.value(f).mean() + problem.lambda1 * a.square().sum(1).mean()
     by_a, by_weights = torch.autograd.grad(20 * objective / problem.lambda2, (a, weights))
     assert by_a.abs().max() < 0.01 * a.abs().max()
-    torch.testing.assert_close(ridge.gradient(solution)[0], by_weights)
+    torch.testing.assert_close(ridge.gradient(solution), by_weights)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -202,7 +202,7 @@ def test_a_step_compiles_as_one_graph(name):
     optimizer = PSDCA(model, (x, y), loss=loss, seed=0)
     optimizer.step()
     problem, particles = optimizer._problem(), optimizer._run.state.moving.particles
-    arguments = problem, particles, gaussian(100, 31), 1.0, 2
+    arguments = problem, particles, gaussian(100, 31), 1.0, dynamics.Effort(2, 4.0)
     compiled = torch.compile(dynamics.step, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(*arguments), dynamics.step(*arguments))
 
@@ -233,3 +233,58 @@ def test_a_schedule_sets_the_moving_particles():
     _, optimizer = start(particle_schedule=lambda epoch: 30 * (1 + epoch))
     counts = [record.active_particles for record in fit_briefly(optimizer, 4).history]
     assert counts == [30, 60, 90, 100]
+
+
+def test_a_gram_matrix_that_rounding_has_left_indefinite_gets_more_jitter(monkeypatch):
+    """As on a GPU, whose long sums round more, and whose failed factors hold NaN."""
+    exact_gram, exact_factor = Ridge.gram_of, torch.linalg.cholesky_ex
+
+    def rounded_gram(*arguments):
+        gram = exact_gram(*arguments)
+        return gram * (1 + 1e-5 * gaussian(*gram.shape))
+
+    def factor(matrices):
+        lower, status = exact_factor(matrices)
+        return lower.masked_fill((status > 0)[:, None, None], torch.nan), status
+
+    monkeypatch.setattr(Ridge, "gram_of", rounded_gram)
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", factor)
+    model = MeanFieldNet(1, num_particles=100, neuron="relu", scale=5.0)
+    x = X[:, :1]
+    optimizer = PSDCA(model, (x, x.sin()), loss="squared", lambda1=1e-9, lambda2=1e-9, seed=0)
+    stepped(model, optimizer, 4)
+    assert optimizer._run.state.moving.jitter > 4
+    assert optimizer._run.state.info.acceptance > 0
+    assert rms(model(x) - x.sin()) < 0.01
+
+
+@pytest.mark.parametrize("fault", [torch.nan, 100.0])
+def test_a_long_step_whose_solve_goes_wrong_is_undone(fault, monkeypatch):
+    _, optimizer = start()
+    optimizer.step()
+    old = optimizer._run.state.moving.particles
+    arguments = optimizer._problem(), old, gaussian(*old.positions.shape), dynamics.Effort(2, 4.0)
+    assert not torch.equal(dynamics.stretch(*arguments).positions, old.positions)
+    newton = Ridge.newton
+    monkeypatch.setattr(Ridge, "newton", lambda *given: newton(*given)._replace(z=fault + old.z))
+    assert_same_bits(dynamics.stretch(*arguments), old)
+
+
+@pytest.mark.parametrize("rows", [200, 5000], ids=["all rows", "mini-batches"])
+def test_short_steps_do_not_hide_the_distance_that_is_left(rows):
+    x = gaussian(rows, 3)
+    data = x, x[:, 0].sin() * x[:, 1] + 0.1 * gaussian(rows, 1, seed=1)[:, 0]
+    _, slow = automatic(data, 1, 64, "relu", lr=1e-3)
+    slow.step(), slow.step()
+    _, converged = fitted(data, 1, 64, "relu")
+    assert slow.duality_gap() > 2 * converged.duality_gap()
+
+
+@pytest.mark.parametrize("name", ["squared", "logistic", "classes"])
+def test_the_gap_falls_to_its_floor_and_not_far_under_it(name):
+    loss, y, outputs = LOSSES[name]
+    _, optimizer = automatic((X, y), outputs, 100, "relu", loss=loss)
+    history = fit_briefly(optimizer, 8, tol=0).history
+    ratios = torch.tensor([record.duality_gap / record.gap_floor for record in history])
+    assert 0.7 < ratios[3:].median() < 5
+    assert not {"dual_rise", "acceptance_rate"} & history[-1].scalars().keys()

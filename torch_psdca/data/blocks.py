@@ -53,6 +53,17 @@ class Blocks:
         lengths = [int(mask.sum()) for mask in kept.split(list(self.lengths))]
         return Blocks(lengths, self.map_with(rows_of, kept).read)
 
+    def split(self, most: int) -> "Blocks":
+        """With no block over so many rows."""
+        if max(self.lengths) <= most:
+            return self
+        pieces = [
+            (index, slice(start, min(start + most, length)))
+            for index, length in enumerate(self.lengths)
+            for start in range(0, length, most)
+        ]
+        return Blocks([rows.stop - rows.start for _, rows in pieces], _Pieces(self.read, pieces))
+
     def whole(self) -> Any:
         return collected(self, len(self))
 
@@ -70,6 +81,21 @@ def rows_of(block: Any, rows: Tensor | slice) -> Any:
 
 
 # These are not closures, so that blocks can be pickled with their optimizer.
+
+
+class _Pieces:
+    """It keeps the last block that it has read, whose next piece is likely to be wanted."""
+
+    def __init__(self, read: Callable[[int], Any], pieces: list[tuple[int, slice]]) -> None:
+        self._read = read
+        self._pieces = pieces
+        self._last: tuple[int, Any] | None = None
+
+    def __call__(self, index: int) -> Any:
+        block, rows = self._pieces[index]
+        if self._last is None or self._last[0] != block or rows.start == 0:
+            self._last = block, self._read(block)
+        return rows_of(self._last[1], rows)
 
 
 def _held(parts: list[Any], index: int) -> Any:

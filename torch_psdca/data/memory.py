@@ -10,6 +10,7 @@ import torch
 from torch_psdca.core.precision import with_float64
 from torch_psdca.core.sizes import NUMBERS_AT_ONCE
 from torch_psdca.network.model import MeanFieldNet
+from torch_psdca.network.sizing import require_few_outputs
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Budget(ABC):
     gpu_chunk = 2**26
     chunk_arrays = 30  # A chunk takes so many arrays, since the allocator holds on to freed ones.
     bytes_a_dual = 200  # For the float64 vectors of a Newton step.
-    working_bytes_an_input = 64  # While a row is read, encoded and standardised.
+    working_bytes_an_input = 64  # While a row is read and standardised.
+    least_read = 2**14  # Inputs in a block. Fewer would save a megabyte, and be far slower.
+    bytes_an_encoded_input = 24  # While settings are chosen on a table's rows.
 
     @abstractmethod
     def estimate(self, rows: int) -> int:
@@ -43,6 +46,11 @@ class Budget(ABC):
 
     def stream_length(self, rows: int) -> int | None:
         """The rows in a block if they must be streamed, or None if a copy can be kept."""
+        length = self.planned_length(rows)
+        return length and max(length, self.least_read // self.model.in_features)
+
+    def planned_length(self, rows: int) -> int | None:
+        """The same by the limit alone. Runs of format 4 drew their rows in such blocks."""
         self.require_room(rows)
         return None
 
@@ -51,18 +59,27 @@ class Budget(ABC):
         return ""
 
     def require_room(self, rows: int) -> None:
-        device = workplace(self.model).device
+        require_few_outputs(self.model.out_features)
         needed = self.estimate(rows)
-        if needed > capacity(device):
+        self.require_bytes(rows, of_limit=needed, in_all=max(needed, self.fixed_bytes(rows)))
+
+    def require_bytes(self, rows: int, *, of_limit: int, in_all: int) -> None:
+        """The device must hold them all, and some must be within the user's limit."""
+        device = workplace(self.model).device
+        if in_all > capacity(device):
+            needed = in_all
             bound = f"{device} has {_size(capacity(device))}"
-        elif self.limit is not None and needed > self.limit:
+        elif self.limit is not None and of_limit > self.limit:
+            needed = of_limit
             bound = f"memory_limit is {self.limit:,.0f} bytes. Raise that"
         else:
             return
+        model = self.model
         raise ValueError(
-            f"{rows:,} rows of {self.model.in_features:,} features with {self.particles:,} "
-            f"particles need about {_size(needed)} of memory even in chunks, but {bound}. "
-            f"Lower num_particles or the number of rows to need less{self.further_advice()}"
+            f"{rows:,} rows of {model.in_features:,} features and {model.out_features:,} outputs "
+            f"with {self.particles:,} particles need about {_size(needed)} of memory even in "
+            f"chunks, but {bound}. Lower num_particles or the number of rows to need "
+            f"less{self.further_advice()}"
         )
 
     @property

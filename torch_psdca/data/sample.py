@@ -15,6 +15,8 @@ from torch_psdca.data.copies import Distinct
 from torch_psdca.data.memory import Budget
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.losses import RowLoss
+from torch_psdca.network.model import columns_of
+from torch_psdca.tables.encoding import most_inputs
 
 SAMPLED = Proportional(1, least=500, most=8000)  # Rows, by those that a memory limit has room for.
 
@@ -120,7 +122,9 @@ def most_rows(budget: Budget) -> int:
     if budget.limit is None:
         return int(SAMPLED.most)
     # A row's features under the trial's particles take as much as 128 more inputs.
-    bytes_a_row = budget.working_bytes_an_input * (budget.model.particles.shape[1] + 128)
+    model = budget.model
+    bytes_a_row = budget.working_bytes_an_input * (model.in_features + 128)
+    bytes_a_row += budget.bytes_an_encoded_input * most_inputs(columns_of(model).kinds or ())
     return SAMPLED.count(budget.limit / bytes_a_row)
 
 

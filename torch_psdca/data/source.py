@@ -84,7 +84,7 @@ class Source:
         source = _read(reader, data, model, loss, sample_weight, backbone, summed, groups)
         if draws is None:
             return source
-        length = budget.stream_length(source.given.given_rows)  # An encoding will change the plan.
+        length = budget.planned_length(source.given.given_rows)  # An encoding will change it.
 
         def read_again(other_draws: Draws) -> Source:
             other = replace(reader, draws=other_draws, stream_length=lambda _: length)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_psdca.core.ranks import Ranks
+from torch_psdca.core.sizes import at_once
 from torch_psdca.core.sparse import Inputs, moments
 from torch_psdca.data import spread
 from torch_psdca.data.blocks import Blocks
@@ -134,8 +135,7 @@ class Standard(NamedTuple):
             cells = CrossFit(encoding.means, self.means_by_fold).extended(rows)
         else:
             cells = rows.inputs.map(encoding.extended)
-        inputs = cells.map(encoding.inputs).map(self.maps.standardised)
-        return _Encoded(inputs.lengths, inputs.read, cells=cells, maps=self.maps)
+        return _Encoded.of(cells, self.maps)
 
     def loss(self, loss: RowLoss, training: bool = True) -> RowLoss:
         """Of standardised predictions."""
@@ -170,6 +170,23 @@ class _Encoded(Blocks):
 
     cells: Blocks
     maps: Standardisation
+
+    @staticmethod
+    def of(cells: Blocks, maps: Standardisation) -> "_Encoded":
+        assert maps.encoding is not None, "only a table has cells"
+        few_rows = cells.split(at_once(len(maps.input_factor)))  # A cell becomes many inputs.
+        inputs = few_rows.map(maps.encoding.inputs).map(maps.standardised)
+        return _Encoded(inputs.lengths, inputs.read, cells=cells, maps=maps)
+
+    @property
+    def is_sparse(self) -> bool:
+        return False
+
+    def where(self, kept: Tensor) -> Blocks:
+        return _Encoded.of(self.cells.where(kept), self.maps)
+
+    def split(self, most: int) -> Blocks:
+        return _Encoded.of(self.cells.split(most), self.maps)
 
     def times(self, matrix: Tensor) -> Blocks:
         products = self.cells.map(self.maps.lookups(matrix.cpu()))

@@ -10,13 +10,11 @@ from torch_psdca.core.sizes import Proportional
 from torch_psdca.data import spread
 from torch_psdca.data.census import Census
 from torch_psdca.network.standardisation import two_parts
-from torch_psdca.tables.encoding import Encoding
+from torch_psdca.tables.encoding import MOST_RAMPS, PERIODS, WIDE, Encoding
 from torch_psdca.tables.kinds import ColumnKind
 from torch_psdca.tables.tensors import as_indices
 
-WIDE = 64  # A row of so many numbers may be pixels or an embedding, and gets no ramps.
-RAMPS = Proportional(1, least=4, most=48)  # For a number, by √rows. More see finer thresholds.
-PERIODS = (86_400, 7 * 86_400, 31_556_952)  # A day, a week and a year, in seconds.
+RAMPS = Proportional(1, least=4, most=MOST_RAMPS)  # For a number, by √rows.
 FEWEST_CYCLES = 1.0
 
 

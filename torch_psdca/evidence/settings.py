@@ -18,7 +18,6 @@ from torch_psdca.data.sample import evenly_spaced, part_of, twice, with_copies_m
 from torch_psdca.data.spread import ROOM
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
-from torch_psdca.evidence.encoding import WIDE
 from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured, spread_of_targets
 from torch_psdca.evidence.relevance import Effort, Evidence
@@ -38,6 +37,7 @@ from torch_psdca.solvers.automatic import (
 )
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start
+from torch_psdca.tables.encoding import WIDE
 
 # Where a λ is given, no evidence is asked. These are then nλ2/R², and R for each kind of target.
 RIDGE = 1e-2  # Less fits more closely, in more epochs.

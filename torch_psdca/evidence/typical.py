@@ -39,8 +39,10 @@ def typical_rows(sample: TrainingSet, kinds: tuple[str, ...] | None, levels: Cen
     # Equal cells share their mean rank. Blends of the rows' normal scores have their correlations.
     ranks = torch.searchsorted(ordered, keys) + torch.searchsorted(ordered, keys, right=True)
     scores = torch.special.ndtri(ranks / (2 * len(sample)))
-    blends = torch.randn(len(sample), count, generator=fixed_stream(), device="cpu")
-    latent = (scores - scores.mean(1, keepdim=True)) @ blends
+    scores = scores - scores.mean(1, keepdim=True)
+    if len(sample) > len(cells):  # As many rows as columns can have the same correlations.
+        scores = torch.linalg.qr(scores.T, mode="r").R.T
+    latent = scores @ torch.randn(scores.shape[1], count, generator=fixed_stream(), device="cpu")
     by_column: Tensor = quantiles.gather(1, latent.argsort(1).argsort(1))
     return by_column.T.contiguous()
 

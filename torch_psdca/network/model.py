@@ -19,13 +19,14 @@ from torch_psdca.network.folded import Folded, without_copies
 from torch_psdca.network.neurons import NAMED, BuiltIn, Neuron, evaluate, kind_of, resolve_neuron
 from torch_psdca.network.order import InOrder, in_order
 from torch_psdca.network.sequential import sequential
-from torch_psdca.network.sizing import default_particles
+from torch_psdca.network.sizing import default_particles, require_few_outputs
 from torch_psdca.network.standardisation import Standardisation, exact_dtype, stand_ins
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.frames import Names, row_count
 
 # Rows × particles, or rows × inputs, in `forward`. Fewer take less memory, in more calls.
 EVALUATED_AT_ONCE = 2**24
+ENCODING_ARRAYS = 4  # Of a chunk's inputs, while a table is encoded.
 MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
 HALF_BLUR = 0.25  # Inputs in half precision may be spaced by this share of a column's spread.
 
@@ -154,9 +155,10 @@ class MeanFieldNet(nn.Module):
         dates and missing values. The optimizer chooses their encoding, on its own rows. By default
         `num_particles` grows with the rows of `x`.
         """
+        require_few_outputs(count("out_features", out_features))
         columns = Columns.of(x)
         if num_particles is None:
-            num_particles = default_particles(row_count(x), count("out_features", out_features))
+            num_particles = default_particles(row_count(x), out_features)
         model = cls(
             x.shape[1] if columns.kinds is None else len(columns.kinds),
             out_features,
@@ -474,7 +476,9 @@ def dense_width(model: MeanFieldNet, rows: Inputs, maps: Standardisation | None)
     takes_sparse = isinstance(rows, SparseRows) and kind_of(model.neuron).closed_form
     if takes_sparse and (maps is None or maps.keeps_sparse()):
         return 0
-    return rows.shape[1] if maps is None else len(maps.input_factor)
+    if maps is None or maps.encoding is None:
+        return rows.shape[1]
+    return ENCODING_ARRAYS * len(maps.input_factor)
 
 
 def built_in_layers(model: MeanFieldNet) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,15 @@ from torch_psdca.core.sizes import Proportional
 # grows with their square.
 MOVING = Proportional(5.5, least=256, most=768)
 MOST_SNAPSHOTS = 4  # Of the moving particles, in one model.
+MOST_OUTPUTS = 10_000  # Every step solves for each, and so many take minutes on a few hundred rows.
+
+
+def require_few_outputs(outputs: int) -> None:
+    if outputs > MOST_OUTPUTS:
+        raise ValueError(
+            f"{outputs:,} outputs are more than the {MOST_OUTPUTS:,} that can be trained. If y "
+            "holds numbers or identifiers, they are no classes. Otherwise split it among models"
+        )
 
 
 def default_particles(rows: int, outputs: int) -> int:

@@ -147,7 +147,7 @@ def _solved_5(old: Stored) -> Stored:
     phase = state["phase_state"]
     if phase["record"] == "solved":
         name = "solved_pooling" if old["phase"] == "pool" else "solved_travelling"
-        phase = phase | {"record": name}
+        phase = phase | {"record": name, "particles": _without(phase["particles"], "mean_square")}
     return state | {
         "record": "solved_state",
         "info": info | {"record": "solved_info"},

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_psdca.tables.differences import with_differences
+from torch_psdca.tables.kinds import ColumnKind
 from torch_psdca.tables.levels import LevelMeans
+from torch_psdca.tables.vocabulary import MOST_LEVELS
+
+WIDE = 64  # A row of so many numbers may be pixels or an embedding, and gets no ramps.
+MOST_RAMPS = 48  # For a number. More see finer thresholds.
+PERIODS = (86_400, 7 * 86_400, 31_556_952)  # A day, a week and a year, in seconds.
 
 # Those that every encoding has. Any of them may be empty.
 INDICES = ("number_column", "period", "ramp_number", "flag_column", "level_column", "level_code")
@@ -152,6 +158,14 @@ class Encoding(nn.Module):
         self.register_buffer("ceiling", None)
         self.register_buffer("recent", None)
         self.register_buffer("differences", None)
+
+
+def most_inputs(kinds: tuple[str, ...]) -> int:
+    """About the most that columns of these kinds become."""
+    texts = kinds.count(ColumnKind.TEXT)
+    numbers = len(kinds) - texts + len(PERIODS) * kinds.count(ColumnKind.DATE)
+    ramps = MOST_RAMPS * numbers if numbers < WIDE else 0
+    return numbers + ramps + MOST_LEVELS * texts
 
 
 def damped(values: Tensor, linear_within: float = 3.0) -> Tensor:

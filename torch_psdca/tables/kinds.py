@@ -1,11 +1,13 @@
 """Decides from all of a column's cells whether it holds numbers, dates or text."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_psdca.core.sizes import at_once
 from torch_psdca.tables import cells, times
 from torch_psdca.tables.cells import Readings, Spelling
 from torch_psdca.tables.frames import CellError, Column, Distinct
@@ -66,8 +68,13 @@ def decided(column: Column) -> Decided:
 
 
 def are_exact(integers: Any) -> bool:
-    """Whether floats hold them all."""
-    return max(int(np.max(integers, initial=0)), -int(np.min(integers, initial=0))) < EXACT_UP_TO
+    """Whether floats hold them all. An array on disk is read a little at a time."""
+    if not integers.shape:
+        return are_exact(np.reshape(integers, 1))
+    length = at_once(math.prod(integers.shape[1:]))
+    parts = (integers[start : start + length] for start in range(0, integers.shape[0], length))
+    ends = (int(end) for part in parts for end in (part.min(initial=0), part.max(initial=0)))
+    return all(abs(end) < EXACT_UP_TO for end in ends)
 
 
 def _of_array(column: Column) -> Decided:

@@ -9,6 +9,7 @@ class Record:
     """One epoch's values, as `docs/reference/tensorboard.md` describes them.
 
     The validation scores are None without held-out rows, and the accuracy also without labels.
+    Only bounded neurons have a `dual_rise` and an `acceptance_rate`.
     """
 
     epoch: int
@@ -16,10 +17,10 @@ class Record:
     duality_gap: float
     gap_floor: float
     loss: float
-    dual_rise: float = 0.0
+    dual_rise: float | None = None
     effective_sample_size: float
     active_particles: int
-    acceptance_rate: float
+    acceptance_rate: float | None = None
     gradient_evaluations: float
     validation_loss: float | None = None
     validation_accuracy: float | None = None

@@ -237,7 +237,6 @@ class Run:
             loss=mean_loss,
             effective_sample_size=sample_size,
             active_particles=self.state.active,
-            acceptance_rate=state.info.acceptance,
             gradient_evaluations=state.work,
             **state.info.further_scalars(),
         )

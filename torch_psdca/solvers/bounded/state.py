@@ -33,7 +33,7 @@ class BoundedInfo(Info):
     rise: float = 0.0
 
     def further_scalars(self) -> dict[str, float]:
-        return {"dual_rise": self.rise}
+        return {"dual_rise": self.rise, "acceptance_rate": self.acceptance}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,6 @@ class Particles(NamedTuple):
         curvature: A running mean of (∂_j E)² in the prior's units. At the optimum that is the mean
             curvature in direction j, so its root is a frequency.
         angle: The step, times that frequency.
-        mean_square: That of the features h, for each output.
     """
 
     positions: ByParticle
@@ -39,7 +38,6 @@ class Particles(NamedTuple):
     energy: Float64
     curvature: Working
     angle: Float64
-    mean_square: Float64
 
 
 class Stepped(NamedTuple):
@@ -48,13 +46,21 @@ class Stepped(NamedTuple):
     particles: Particles
     time: Tensor
     iterations_needed: Tensor
+    needs_jitter: Tensor
+
+
+class Effort(NamedTuple):
+    """For a step's solves: the `iterations` of conjugate gradients, and their factor's `jitter`."""
+
+    iterations: int
+    jitter: float
 
 
 def settled(ridge: Ridge, solution: Solution, velocity: Tensor, angle: Tensor) -> Particles:
     """The particles at the ridge problem's hidden weights, given its solution."""
     positions = ridge.weights
     std = ridge.problem.prior_std
-    force, mean_square = ridge.gradient(solution)
+    force = ridge.gradient(solution)
     return Particles(
         positions=positions,
         velocity=velocity,
@@ -65,16 +71,15 @@ def settled(ridge: Ridge, solution: Solution, velocity: Tensor, angle: Tensor) -
         energy=ridge.energy(solution.z, solution.predictions) + _quadratic(positions, std),
         curvature=(std * force + positions / std).square().mean(0).clamp(min=1),
         angle=angle,
-        mean_square=mean_square,
     )
 
 
 def step(
-    problem: SolvedProblem, old: Particles, noise: Tensor, pace: float, iterations: int
+    problem: SolvedProblem, old: Particles, noise: Tensor, pace: float, effort: Effort
 ) -> Stepped:
     """Friction and `noise`, half a kick, a turn under the prior, and half a kick.
 
-    `pace` is a factor on the step, and `iterations` are those of the conjugate gradients.
+    `pace` is a factor on the step.
     """
     std = problem.prior_std
     frequency = old.curvature.sqrt()
@@ -91,10 +96,11 @@ def step(
     velocity = cos * velocity - sin * old.positions
 
     ridge = Ridge(problem, positions)
-    factor = ridge.factor(old.predictions)
-    first_solution = solution = ridge.newton(old.z, old.predictions, factor, iterations)
+    factor = ridge.factor(old.predictions, effort.jitter)
+    solution = ridge.newton(old.z, old.predictions, factor.lower, effort.iterations)
+    first_solution = solution
     if not problem.loss.base.quadratic:
-        solution = ridge.newton(solution.z, solution.predictions, factor, iterations)
+        solution = ridge.newton(solution.z, solution.predictions, factor.lower, effort.iterations)
     new = settled(ridge, solution, velocity, old.angle)
     new = new._replace(
         velocity=velocity - half_kick * new.force, curvature=(old.curvature + new.curvature) / 2
@@ -109,20 +115,22 @@ def step(
     is_kept = error < CONTROL.undo_above * allowed
 
     undone = old._replace(velocity=-first_velocity)
-    chosen = Particles(*[torch.where(is_kept, *pair) for pair in zip(new, undone, strict=True)])
+    chosen = _either(is_kept, new, undone)
     unsolved = first_solution.residuals > allowed_at_rest / CONTROL.solve_margin
     return Stepped(
         particles=chosen._replace(angle=CONTROL.next_angle(old.angle, error, allowed)),
         time=torch.where(is_kept, pace * old.angle, 0),
         iterations_needed=1 + unsolved.count_nonzero(),
+        needs_jitter=factor.has_failed,
     )
 
 
-def stretch(problem: SolvedProblem, old: Particles, noise: Tensor, iterations: int) -> Particles:
+def stretch(problem: SolvedProblem, old: Particles, noise: Tensor, effort: Effort) -> Particles:
     """A long Langevin step on the length of each ReLU neuron, which its output weights undo.
 
     The predictions hardly feel it, so it needs no short step. Along its own ray a particle has the
-    potential κ·‖w‖²/(2σ²), with κ = 1 − ‖a‖²/‖w‖², and that is integrated exactly.
+    potential κ·‖w‖²/(2σ²), with κ = 1 − ‖a‖²/‖w‖², and that is integrated exactly. A step
+    whose solve goes wrong is undone.
     """
     std = problem.prior_std
     weights = old.positions
@@ -137,8 +145,16 @@ def stretch(problem: SolvedProblem, old: Particles, noise: Tensor, iterations: i
 
     ridge = Ridge(problem, growth * weights)
     z = torch.cat([old.z[:-1] / growth, old.z[-1:]])
-    solution = ridge.newton(z, old.predictions, ridge.factor(old.predictions), iterations)
-    return settled(ridge, solution, old.velocity, old.angle)._replace(curvature=old.curvature)
+    factor = ridge.factor(old.predictions, effort.jitter)
+    solution = ridge.newton(z, old.predictions, factor.lower, effort.iterations)
+    new = settled(ridge, solution, old.velocity, old.angle)._replace(curvature=old.curvature)
+    # The noise alone gives a particle under half a nat for each direction.
+    most_rise = noise.shape[1] / 2 + CONTROL.undo_above * CONTROL.most_error
+    return _either(new.energy - old.energy < most_rise, new, old)
+
+
+def _either(is_first: Tensor, first: Particles, second: Particles) -> Particles:
+    return Particles(*[torch.where(is_first, *pair) for pair in zip(first, second, strict=True)])
 
 
 def _quadratic(values: Tensor, std: float) -> Tensor:

@@ -109,10 +109,14 @@ class SolvedFamily(Family[SolvedProblem, SolvedState]):
     ) -> SolvedProblem:
         like = workplace(self.model)
         basis = None if basis is None else basis.to(like)
+        if basis is not None:
+            most = self.budget.block_plan(len(rows), basis.shape[1]).rows_at_once
+            rows = replace(rows, inputs=rows.inputs.split(most))
         blocks = self._placed(rows, basis)
         first_block = next(iter(blocks))
         no_rows = like.new_empty(0, first_block.shape[1])
         plan = self.budget.block_plan(len(rows), no_rows.shape[1])
+        self.budget.require_room_for_outputs(rows.loss)
         if plan.holds_inputs or isinstance(first_block, SparseRows):
             blocks = Blocks.held([blocks.whole()])
         hidden = Hidden(

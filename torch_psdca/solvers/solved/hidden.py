@@ -19,10 +19,9 @@ from torch_psdca.network.neurons import Kind
 
 
 class Block(NamedTuple):
-    """Some `rows`, their `inputs`, and the particles' `features` φ on them, `[M, rows]`."""
+    """Some `rows`, and the particles' `features` φ on them, `[M, rows]`."""
 
     rows: slice
-    inputs: Inputs
     features: Tensor
 
 
@@ -71,16 +70,21 @@ class Hidden:
             return self.like.shape[1]
         return self.neuron.num_parameters(self.like.shape[1], self.outputs) - self.outputs
 
-    def blocks(self, weights: Tensor, stride: int = 1) -> Iterator[Block]:
-        """With a `stride`, only every so many of a block's rows have `features`."""
-        length = stride * max(1, self.block_size // len(weights))
+    def pieces(self, particles: int, stride: int = 1) -> Iterator[tuple[slice, Inputs]]:
+        """The rows and inputs of each block, for so many particles."""
+        length = stride * max(1, self.block_size // particles)
         start = 0
         for index in range(len(self.parts.lengths)):
             part = self.parts.read(index)  # A rank with no rows here must still join each sum.
             for inputs in evenly_split(part, length):
                 stop = start + len(inputs)
-                yield Block(slice(start, stop), inputs, self.features(weights, inputs[::stride]))
+                yield slice(start, stop), inputs
                 start = stop
+
+    def blocks(self, weights: Tensor, stride: int = 1) -> Iterator[Block]:
+        """With a `stride`, only every so many of a block's rows have `features`."""
+        for rows, inputs in self.pieces(len(weights), stride):
+            yield Block(rows, self.features(weights, inputs[::stride]))
 
     def sum(self, terms: Iterable[Tensor]) -> Tensor:
         """Of each block's term over all rows of all ranks, in float64."""
@@ -94,8 +98,8 @@ class Hidden:
             if totals:
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
             else:
-                totals = list(parts)
-        return self.summed_together(*[total.double() for total in totals])
+                totals = [part.double() for part in parts]
+        return self.summed_together(*totals)
 
     def summed(self, values: Tensor) -> Tensor:
         """Over the ranks."""
@@ -121,14 +125,13 @@ class Hidden:
         sums = (inputs @ weights.T).T if isinstance(inputs, SparseRows) else weights @ inputs.T
         return self.neuron.built_in("a closed form").activate_(sums)
 
-    def pullback(self, weights: Tensor, block: Block, pulls: Tensor) -> Tensor:
+    def pullback(self, weights: Tensor, inputs: Inputs, features: Tensor, pulls: Tensor) -> Tensor:
         """The gradient of Σ `pulls`·φ by the hidden weights. It may overwrite the `pulls`."""
-        inputs = block.inputs
         if not self.neuron.closed_form:
             backward = torch.func.vjp(lambda own: self.features(own, inputs), weights)[1]
             gradient: Tensor = backward(pulls)[0]
             return gradient
-        slopes = self.neuron.built_in("a closed form").times_slopes(pulls, block.features)
+        slopes = self.neuron.built_in("a closed form").times_slopes(pulls, features)
         if isinstance(inputs, SparseRows):
             return (inputs.T @ slopes.T.contiguous()).T
         if self.bfloat16:

@@ -14,9 +14,15 @@ from torch_psdca.core.records import Role
 from torch_psdca.core.weights import Weights
 from torch_psdca.solvers.problem import require_sound
 from torch_psdca.solvers.solved import dynamics
-from torch_psdca.solvers.solved.dynamics import Particles
+from torch_psdca.solvers.solved.dynamics import Effort, Particles
 from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
-from torch_psdca.solvers.solved.ridge import FIRST_ITERATIONS, Ridge
+from torch_psdca.solvers.solved.ridge import (
+    FIRST_ITERATIONS,
+    FIRST_JITTER,
+    JITTER_GROWTH,
+    MOST_JITTER,
+    Ridge,
+)
 from torch_psdca.solvers.solved.state import Moving, SolvedEpoch, SolvedInfo, SolvedState
 from torch_psdca.solvers.stopping import Drift
 
@@ -47,15 +53,17 @@ def settle(epoch: SolvedEpoch, state: SolvedState, phase: type[Moving]) -> Solve
     if isinstance(last, Moving):
         angle = last.particles.angle
         iterations = last.iterations
+        jitter = last.jitter
         guess = last.particles.predictions
     else:
         angle = state.duals.new_full((), dynamics.CONTROL.first_angle)
         iterations = FIRST_ITERATIONS
+        jitter = FIRST_JITTER
         guess = None
     ridge = Ridge(problem, weights)
     solution = ridge.solve(max(iterations, FIRST_ITERATIONS), guess)
     particles = dynamics.settled(ridge, solution, velocity, angle)
-    require_finite(float(particles.force.sum() + particles.mean_square.sum()))
+    require_finite(float(particles.force.sum() + particles.energy))
     return replace(
         state,
         positions=_positions(problem, particles),
@@ -65,6 +73,7 @@ def settle(epoch: SolvedEpoch, state: SolvedState, phase: type[Moving]) -> Solve
             snapshots=particles.predictions[None],
             drift=Drift.start(state.duals),
             iterations=iterations,
+            jitter=jitter,
         ),
         work=state.work + epoch.moving / epoch.ranks.total,
     )
@@ -81,21 +90,24 @@ def move(epoch: SolvedEpoch, state: SolvedState) -> Moved:
     particles = _agreed(epoch.ranks, course.particles)
 
     curvature = problem.loss.curvature(particles.predictions)
-    # The particles cancel the noise that exceeds nλ2.
-    noises = (curvature * particles.mean_square).clamp(max=problem.rows * problem.lambda2)
+    # A shorter step moves the predictions less, and its gap would hide the distance that is left.
+    measured = _at_full_pace(epoch, before) if epoch.lr < 1 else course
+    of_both_ends = 1 + 1 / len(before.snapshots)  # The duals have the noise of their snapshots.
     movement = problem.hidden.summed(torch.stack(course.drift.movement(curvature)))
-    gap, floor, fall, time, steps_kept, needed, shift, variance = epoch.ranks.agreed(
-        problem.fenchel_gap(particles.predictions, state.duals),
-        problem.mean(noises.sum(1)) / epoch.moving,
+    gap, floor, fall, time, steps_kept, needed, failures, shift, variance = epoch.ranks.agreed(
+        problem.fenchel_gap(measured.particles.predictions, state.duals),
+        of_both_ends * _noise(problem, measured.path),
         before.particles.energy - particles.energy,
         course.times.sum(),
         course.times.count_nonzero().double(),
         course.iterations_needed.double(),
+        course.failures.double(),
         *movement,
     )
     require_sound(gap)
     require_finite(gap + fall)
 
+    gradients = course.gradients if measured is course else course.gradients + measured.gradients
     positions, weights = epoch.pooled(_positions(problem, particles), state)
     snapshots = torch.cat([particles.predictions[None], before.snapshots])
     snapshots = snapshots[: len(weights) // epoch.moving]
@@ -109,8 +121,9 @@ def move(epoch: SolvedEpoch, state: SolvedState) -> Moved:
             snapshots=snapshots,
             drift=course.drift,
             iterations=_next_iterations(before.iterations, int(needed)),
+            jitter=min(before.jitter * JITTER_GROWTH, MOST_JITTER) if failures else before.jitter,
         ),
-        work=state.work + course.gradients * epoch.moving / epoch.ranks.total,
+        work=state.work + gradients * epoch.moving / epoch.ranks.total,
         info=SolvedInfo(gap=gap, floor=floor, acceptance=steps_kept / STEPS, renewal=time),
     )
     if not steps_kept:  # Steps are all undone only if their start was not solved well enough.
@@ -119,12 +132,21 @@ def move(epoch: SolvedEpoch, state: SolvedState) -> Moved:
 
 
 class _Course(NamedTuple):
-    """`times` has each step's angle, and `gradients` counts the solves with a gradient."""
+    """An epoch's steps.
+
+    Attributes:
+        times: Each step's angle.
+        failures: The steps whose factor had too little jitter.
+        path: The predictions at the start, and after each step.
+        gradients: The solves with a gradient.
+    """
 
     particles: Particles
     drift: Drift
     times: Tensor
     iterations_needed: Tensor
+    failures: Tensor
+    path: Tensor
     gradients: int
 
 
@@ -136,23 +158,47 @@ def _advance(epoch: SolvedEpoch, start: Moving) -> _Course:
     noise = partial(normal, particles.positions.shape, particles.positions, epoch.generator)
     can_stretch = problem.hidden.neuron.homogeneous and pace > 0
     gradients = STEPS
+    effort = Effort(iterations=start.iterations, jitter=start.jitter)
     steps = []
+    path = [particles.predictions]
     for index in range(STEPS):
         if can_stretch and index == STEPS // 2:
-            particles = dynamics.stretch(problem, particles, noise(), start.iterations)
+            particles = dynamics.stretch(problem, particles, noise(), effort)
             gradients += 1
-        stepped = dynamics.step(problem, particles, noise(), pace, start.iterations)
+        stepped = dynamics.step(problem, particles, noise(), pace, effort)
         particles = stepped.particles
         drift = drift.after_one(particles.predictions)
-        steps.append((stepped.time, stepped.iterations_needed))
-    times, needs = map(torch.stack, zip(*steps, strict=True))
+        path.append(particles.predictions)
+        steps.append((stepped.time, stepped.iterations_needed, stepped.needs_jitter))
+    times, needs, failures = map(torch.stack, zip(*steps, strict=True))
     return _Course(
         particles=particles,
         drift=drift,
         times=times,
         iterations_needed=needs.max(),
+        failures=failures.sum(),
+        path=torch.stack(path),
         gradients=gradients,
     )
+
+
+def _at_full_pace(epoch: SolvedEpoch, start: Moving) -> _Course:
+    """A trial from the same start. Rounding may have shrunk the angle of short steps."""
+    angle = start.particles.angle.clamp(min=dynamics.CONTROL.first_angle)
+    start = replace(start, particles=start.particles._replace(angle=angle))
+    return _advance(replace(epoch, lr=1), start)
+
+
+def _noise(problem: SolvedProblem, path: Tensor) -> Tensor:
+    """Half the variance of these predictions around a straight line through time, times ℓ″."""
+    count = len(path)
+    times = torch.arange(count, dtype=path.dtype, device=path.device) - (count - 1) / 2
+    offsets = path - path.mean(0)
+    drift = torch.tensordot(times, offsets, dims=1) / times.square().sum()
+    root = problem.loss.root(path[-1])
+    residuals = offsets - times[:, None, None] * drift
+    squares = torch.stack([root.transposed(part).square().sum(1) for part in residuals])
+    return problem.mean(squares.sum(0)) / (2 * (count - 2))
 
 
 def _agreed(ranks: Ranks, particles: Particles) -> Particles:

@@ -40,6 +40,7 @@ class Pooling(Moving):
             snapshots=last.snapshots,
             drift=Drift.start(predictions, age=last.drift.age, previous=predictions),
             iterations=last.iterations,
+            jitter=last.jitter,
         )
 
     def step(self, epoch: SolvedEpoch, state: SolvedState) -> SolvedState:

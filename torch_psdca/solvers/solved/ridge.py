@@ -14,12 +14,24 @@ from torch.nn import functional
 
 from torch_psdca.core.conjugate_gradients import conjugate_gradients
 from torch_psdca.core.sizes import divided_up
-from torch_psdca.core.sparse import collected
+from torch_psdca.core.sparse import Inputs, collected
 from torch_psdca.losses.hessian import Root
 from torch_psdca.solvers.solved.hidden import Block
 from torch_psdca.solvers.solved.problem import SolvedProblem
 
 FIRST_ITERATIONS = 4  # Of conjugate gradients, before a run has seen how many it needs.
+# A Gram matrix's diagonal gets so many times the rounding of a short sum. A long one, as a GPU
+# makes, can leave it indefinite, and the jitter then grows. More takes more iterations.
+FIRST_JITTER = 4.0
+JITTER_GROWTH = 10.0
+MOST_JITTER = 1e5
+
+
+class Factor(NamedTuple):
+    """Cholesky factors. One that `has_failed` is replaced by that of the diagonal alone."""
+
+    lower: Tensor
+    has_failed: Tensor
 
 
 class Solution(NamedTuple):
@@ -35,7 +47,7 @@ class Solution(NamedTuple):
 
 
 class Ridge:
-    """The problem for these hidden weights. Nothing in it but `solve` waits for a GPU.
+    """The problem for these hidden weights. Only `solve` and `sound_factor` wait for a GPU.
 
     Attributes:
         ridge: ρ.
@@ -45,7 +57,6 @@ class Ridge:
 
     gram_rows = 8  # The preconditioner takes so many rows a particle. Fewer need more iterations.
     strips = 4  # The Gram matrix is made in so many. More skip more of its upper half.
-    jitter = 4.0  # The Gram matrix gets this times its rounding. Less can leave it indefinite.
     most_newton_steps = 30  # In `solve`.
     most_halvings = 16  # Of each of those steps.
     least_fall = 1e-3  # A step that lowers the objective by fewer nats is the last.
@@ -93,7 +104,7 @@ class Ridge:
         stride = max(1, self.problem.rows // rows)
 
         def term(block: Block) -> Tensor:
-            rows_stood_for = len(block.inputs) / block.features.shape[1]
+            rows_stood_for = (block.rows.stop - block.rows.start) / block.features.shape[1]
             return self.gram_of(block, curvature[block.rows][::stride] * rows_stood_for)
 
         return self.hidden.sum(term(block) for block in self.blocks(stride))
@@ -111,24 +122,38 @@ class Ridge:
         last_row = torch.cat([scaled.sum(1).double(), row_weights.sum()[None]])
         return torch.vstack([torch.cat(strips).double(), last_row * self._constant])
 
-    def factor(self, predictions: Tensor) -> Tensor:
-        """Cholesky factors of a rough Hessian."""
-        curvature = self.problem.loss.curvature(predictions)
-        totals = curvature.sum(0)
-        if self.problem.loss.weighs_outputs_apart:
-            totals = self.hidden.summed(totals)
-        hessians = self.hessians(self.gram(curvature.mean(1)), totals, self.penalty, self.jitter)
-        factor: Tensor = torch.linalg.cholesky_ex(hessians).L
-        return factor
+    def factor(self, predictions: Tensor, jitter: float = FIRST_JITTER) -> Factor:
+        """Of a rough Hessian."""
+        return self.factor_of(*self._curvatures(predictions), self.penalty, jitter)
 
-    def hessians(self, gram: Tensor, totals: Tensor, penalty: Tensor, jitter: float) -> Tensor:
+    def factor_of(self, gram: Tensor, totals: Tensor, penalty: Tensor, jitter: float) -> Factor:
         """One for all outputs, unless they weigh apart, as their curvatures' `totals` say."""
         hessians = gram.clone()[None]
         if self.problem.loss.weighs_outputs_apart:
             hessians = hessians * (totals / totals.mean()).nan_to_num(1)[:, None, None]
-        rounding = jitter * len(self.weights) ** 0.5 * torch.finfo(self.weights.dtype).eps
-        hessians.diagonal(dim1=1, dim2=2).mul_(1 + rounding).add_(penalty.T)
-        return hessians
+        rounding = len(self.weights) ** 0.5 * torch.finfo(self.weights.dtype).eps
+        diagonal = hessians.diagonal(dim1=1, dim2=2).mul_(1 + jitter * rounding).add_(penalty.T)
+        lower, status = torch.linalg.cholesky_ex(hessians)
+        has_failed = status != 0
+        lower.masked_fill_(has_failed[:, None, None], 0)
+        lower.diagonal(dim1=1, dim2=2).add_(diagonal.sqrt() * has_failed[:, None])
+        return Factor(lower, has_failed.any())
+
+    def sound_factor(self, gram: Tensor, totals: Tensor, penalty: Tensor, jitter: float) -> Tensor:
+        """With this jitter, or as much more as the rounding in the Gram matrix needs."""
+        factor = self.factor_of(gram, totals, penalty, jitter)
+        while factor.has_failed and jitter < MOST_JITTER:
+            jitter *= JITTER_GROWTH
+            factor = self.factor_of(gram, totals, penalty, jitter)
+        return factor.lower
+
+    def _curvatures(self, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        """The Gram matrix, and each output's total."""
+        curvature = self.problem.loss.curvature(predictions)
+        totals = curvature.sum(0)
+        if self.problem.loss.weighs_outputs_apart:
+            totals = self.hidden.summed(totals)
+        return self.gram(curvature.mean(1)), totals
 
     def hessian_times(self, root: Root, direction: Tensor) -> Tensor:
         """That of the loss alone, whose `root` on each row is given."""
@@ -186,7 +211,7 @@ class Ridge:
         around = predictions if guess is None else guess
         for step in range(self.most_newton_steps):
             if step == 0 or not loss.base.quadratic:
-                factor = self.factor(around)
+                factor = self.sound_factor(*self._curvatures(around), self.penalty, FIRST_JITTER)
             found = self.newton(z, around, factor, iterations)
             before = energy
             for halvings in range(self.most_halvings):
@@ -207,20 +232,22 @@ class Ridge:
         duals = loss.derivative(predictions)
         return Solution(z=z, predictions=predictions, duals=duals, residuals=found.residuals)
 
-    def gradient(self, solution: Solution) -> tuple[Tensor, Tensor]:
-        """That of `energy` by each particle's hidden weights, and the particles' mean of h²."""
-        count = len(self.weights)
-        output_weights = (count * solution.z[:-1]).to(self.weights.dtype)
+    def gradient(self, solution: Solution) -> Tensor:
+        """That of `energy` by each particle's hidden weights."""
+        output_weights = (len(self.weights) * solution.z[:-1]).to(self.weights.dtype)
         duals = solution.duals.to(self.weights.dtype)
 
-        def term(block: Block) -> tuple[Tensor, Tensor]:
-            pulls = output_weights @ duals[block.rows].T
-            squares = torch.linalg.vector_norm(block.features, dim=1).square()
-            return self.hidden.pullback(self.weights, block, pulls), squares
+        def term(index: int, rows: slice, inputs: Inputs) -> Tensor:
+            if self._kept_blocks is None:
+                features = self.hidden.features(self.weights, inputs)
+            else:
+                features = self._kept_blocks[index].features
+            pulls = output_weights @ duals[rows].T
+            return self.hidden.pullback(self.weights, inputs, features, pulls)
 
-        gradient, squares = self.hidden.sums(term(block) for block in self.blocks())
-        mean_square = squares @ output_weights.double().square() / (count * self.problem.rows)
-        return (gradient / self.nat).to(self.weights.dtype), mean_square
+        pieces = enumerate(self.hidden.pieces(len(self.weights)))
+        gradient = self.hidden.sum(term(index, *piece) for index, piece in pieces)
+        return (gradient / self.nat).to(self.weights.dtype)
 
     def predict(self, block: Block, z: Tensor) -> Tensor:
         outputs = z[:-1].T.to(block.features.dtype) @ block.features

@@ -8,6 +8,7 @@ from torch_psdca.solvers.base import Epoch
 from torch_psdca.solvers.solved.batches.state import Batching, Solved
 from torch_psdca.solvers.solved.dynamics import Particles
 from torch_psdca.solvers.solved.problem import SolvedProblem
+from torch_psdca.solvers.solved.ridge import FIRST_JITTER
 from torch_psdca.solvers.solved.tuning import SolvedTuning
 from torch_psdca.solvers.state import Info, PhaseState, Start, State
 from torch_psdca.solvers.stopping import Drift
@@ -41,13 +42,14 @@ class Moving(PhaseState, ABC):
 
     Attributes:
         snapshots: The predictions of each that the model holds, `[snapshots, n, K]`, newest first.
-        iterations: Of conjugate gradients, for the next steps.
+        iterations: Of conjugate gradients, for the next steps, with this `jitter` in their factor.
     """
 
     particles: Particles
     snapshots: ByRow
     drift: Drift
     iterations: int
+    jitter: float = FIRST_JITTER
 
     @abstractmethod
     def step(self, epoch: SolvedEpoch, state: "SolvedState") -> "SolvedState":

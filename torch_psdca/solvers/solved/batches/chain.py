@@ -14,7 +14,6 @@ from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.sparse import Inputs
 from torch_psdca.losses import RowLoss
 from torch_psdca.solvers.solved.batches.network import Network
-from torch_psdca.solvers.solved.hidden import Block
 from torch_psdca.solvers.solved.problem import SolvedProblem
 
 
@@ -94,9 +93,8 @@ class Chain:
         pulls = (duals - (own_mean - self._own_offset)).mul_(factor)
         pulls = pulls.to(weights.dtype).T.contiguous()
 
-        block = Block(slice(None), inputs, features)
         hidden_force, output_force, mean_dual = hidden.summed_together(
-            hidden.pullback(weights, block, output_weights @ pulls),
+            hidden.pullback(weights, inputs, features, output_weights @ pulls),
             (pulls @ features.T).T,
             (own_mean * self._own_share).to(weights.dtype),
         )

@@ -15,7 +15,7 @@ from torch_psdca.solvers.solved.batches.chain import Chain
 from torch_psdca.solvers.solved.batches.network import Network, centred
 from torch_psdca.solvers.solved.batches.scoring import Verdict, judged, mean_over_ranks
 from torch_psdca.solvers.solved.batches.state import Batching, BeforeBatches
-from torch_psdca.solvers.solved.problem import SolvedProblem, require_finite
+from torch_psdca.solvers.solved.problem import require_finite
 from torch_psdca.solvers.solved.state import SolvedEpoch, SolvedInfo, SolvedState
 
 SETTLING = 0.3  # The mean leaves out this share of an epoch's steps, while the chain adapts.
@@ -82,9 +82,18 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
 
     # These duals were not fitted to the particles as they stand now.
     old_duals = probe.loss.derivative(old_predictions)
+    end = moving
+    middle = new
+    is_slowed = pace < 1
+    if is_slowed:  # Shorter steps would hide the distance that is left.
+        trial = run_chain(replace(epoch, problem=eased, lr=1), last, curvature, duals.clone())
+        end = centred(problem, trial.network.widened(problem), eased_probe)
+        middle = centred(problem, trial.mean.widened(problem), eased_probe)
+    on_probe = problem.on(probe)
     gap, floor, loss = epoch.ranks.agreed(
-        problem.on(probe).fenchel_gap(moving.predictions, old_duals),
-        _floor(problem, moving.network, curvature),
+        on_probe.fenchel_gap(end.predictions, old_duals),
+        # With no drift, the last step would be this far from the mean.
+        on_probe.fenchel_gap(end.predictions, probe.loss.derivative(middle.predictions)),
         mean_over_ranks(problem, probe.loss.value(kept_predictions)),
     )
     require_sound(gap)
@@ -100,7 +109,7 @@ def advance(epoch: SolvedEpoch, state: SolvedState, last: Batching) -> SolvedSta
         lambdas=(following.best_lambda1, problem.lambda2),
         duals=duals if epoch.lr else state.duals,
         phase_state=following,
-        work=state.work + work(epoch, last),
+        work=state.work + work(epoch, last) * (2 if is_slowed else 1),
         info=SolvedInfo(gap=gap, floor=floor, renewal=pace, held_out_loss=verdict.loss),
     )
 
@@ -163,13 +172,3 @@ def run_chain(epoch: SolvedEpoch, last: Batching, curvature: Tensor, duals: Tens
         if count >= SETTLING * steps and count % REMEMBER_EVERY == 0:
             chain.remember()
     return chain
-
-
-def _floor(problem: SolvedProblem, network: Network, curvature: Tensor, rows: int = 500) -> Tensor:
-    """What Monte Carlo noise alone would make the gap, by the formula of the later phases."""
-    features = problem.hidden.features(network.hidden_weights, problem.split.probe.inputs[:rows])
-    squares = mean_over_ranks(problem, features.T.square())
-    sizes = problem.scale * network.output_weights
-    mean_square = (squares @ sizes.square()) / len(sizes)
-    noises = (curvature * mean_square).clamp(max=problem.rows * problem.lambda2)
-    return noises.sum() / len(sizes)

@@ -75,7 +75,7 @@ class _Solve:
     # One Newton step can overshoot, as on nearly separable classes. It has, if it adds this share
     # to the held-out loss, and then says nothing about the ridge.
     most_worsening = 0.5
-    jitters = (1, 10, 100, 1000, 10_000)
+    least_jitter = 1.0  # The factor is all that solves a quadratic loss here, so it gets little.
     least_fall = 0.05  # A step that promises fewer nats is not taken.
 
     def __init__(self, problem: SolvedProblem, network: Network) -> None:
@@ -179,7 +179,7 @@ class _Solve:
         """With the fall of the objective that it promises."""
         penalty = tightening * self._ridge.penalty
         downhill = -loss.gradient - penalty * z
-        factor = self._factor(loss, penalty)
+        factor = self._ridge.sound_factor(loss.gram, loss.curvatures, penalty, self.least_jitter)
         if hessian_times is None:
             step = preconditioned(factor, downhill)
         else:
@@ -190,16 +190,6 @@ class _Solve:
             )
             *_, (step, _) = islice(iterates, self.iterations)
         return step, self._agreed((step * downhill).sum() / 2)
-
-    def _factor(self, loss: _Quadratic, penalty: Tensor) -> Tensor:
-        """With as little jitter as the rounding in the Gram matrix allows."""
-        for jitter in self.jitters:
-            hessians = self._ridge.hessians(loss.gram, loss.curvatures, penalty, jitter)
-            factor: Tensor
-            factor, failures = torch.linalg.cholesky_ex(hessians)
-            if not failures.any():
-                break
-        return factor
 
     def _agreed(self, value: Tensor) -> float:
         (number,) = self._problem.hidden.ranks.agreed(value)
