@@ -10,7 +10,8 @@ FOLLOWS = {
     Event.UPSET: ("tttt", "tttr"),
     Event.RESCUE: ("sttr", "sttr"),
     Event.STRETCH_ENDED: ("sppr", "srrr"),
-    Event.WARM: ("pppp", "rrrr"),
+    Event.WARM: ("pppp", "pppp"),
+    Event.DIRECT_WARM: ("pppp", "rrrr"),
     Event.NEW_INPUTS: ("pppp", "pppp"),
 }
 

@@ -4,7 +4,17 @@ import pandas as pd
 import pytest
 import torch
 
-from tests.support import METHODS, WAVE, assert_same_bits, automatic, fitted, rms, sine
+from tests.support import (
+    METHODS,
+    WAVE,
+    assert_same_bits,
+    automatic,
+    build,
+    fitted,
+    gaussian,
+    rms,
+    sine,
+)
 from torch_psdca import PSDCA, MeanFieldNet
 
 
@@ -61,3 +71,20 @@ def test_its_first_epochs_stay_near_the_optimum(scale):
     for _ in range(6):
         optimizer.step()
         assert rms(model(x) - before) < scale / 1000**0.5  # The noise of independent particles.
+
+
+def test_bounded_neurons_need_under_half_the_work_after_a_tenth_more_of_a_thousand_rows():
+    x = gaussian(1100, 5)
+    y = x[:, 0].sin() + x[:, 1] / 2 + 0.1 * gaussian(1100, 1, seed=3)[:, 0]
+    (model, first), (cold, from_prior) = (
+        build((x[:rows], y[:rows]), model=MeanFieldNet(5, scale=5.0), lambda1=None, lambda2=None)
+        for rows in (1000, 1100)
+    )
+    assert all(optimizer.fit(progress=False).converged for optimizer in (first, from_prior))
+    distance = rms(model(x) - cold(x))
+    warm = PSDCA(model, (x, y), loss="squared", seed=1)
+    warm.step()
+    assert rms(model(x) - cold(x)) < 1.5 * distance
+    assert warm.fit(progress=False).converged
+    assert warm.gradient_evaluations < from_prior.gradient_evaluations / 2
+    assert rms(model(x) - cold(x)) < 0.7 * distance

@@ -64,7 +64,7 @@ class Reweighting(Running):
     @classmethod
     def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
         # One window can show that the predictions so far were right, if there is reason to hope so.
-        is_near = event in (Event.STRETCH_ENDED, Event.WARM)
+        is_near = event in (Event.STRETCH_ENDED, Event.DIRECT_WARM)
         drift = Drift.start(state.duals, previous=epoch.predictions(state) if is_near else None)
         if isinstance(state.phase_state, Reweighting):
             phase = replace(state.phase_state, drift=drift, pending_rows=0)

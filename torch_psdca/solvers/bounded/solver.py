@@ -72,7 +72,8 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
         info = _first_info(problem, features, weights, duals)
         # These duals are fitted to the particles, so the gap is known only to be over its floor.
         state = replace(state, duals=duals, info=replace(info, gap=info.gap + info.floor))
-        return self._after(Event.WARM, problem, state, lr=1)
+        event = Event.WARM if self._travel_pays(problem) else Event.DIRECT_WARM
+        return self._after(event, problem, state, lr=1)
 
     def step(self, problem: BoundedProblem, state: BoundedState, lr: float) -> BoundedState:
         state = self._prepared(problem, state, lr)

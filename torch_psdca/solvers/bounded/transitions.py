@@ -20,6 +20,7 @@ class Event(Enum):
     UPSET = "the run starts, λ has changed, or it is no longer held"
     RESCUE = "particles were born in a lost mode"
     WARM = "the run adopts a model's particles"
+    DIRECT_WARM = "it does so, and travel would not pay"
     NEW_INPUTS = "the backbone has changed"
 
 
@@ -39,7 +40,8 @@ TRANSITIONS = (
     Transition(Event.UPSET, {Phase.REWEIGHT}, Phase.TRAVEL, Phase.REWEIGHT),
     Transition(Event.RESCUE, {Phase.TRAVEL, Phase.POOL}, Phase.TRAVEL, Phase.TRAVEL),
     Transition(Event.STRETCH_ENDED, {Phase.TRAVEL, Phase.POOL}, Phase.POOL, Phase.REWEIGHT),
-    Transition(Event.WARM, set(Phase), Phase.POOL, Phase.REWEIGHT),
+    Transition(Event.WARM, set(Phase), Phase.POOL, Phase.POOL),
+    Transition(Event.DIRECT_WARM, set(Phase), Phase.POOL, Phase.REWEIGHT),
     Transition(Event.NEW_INPUTS, set(Phase), Phase.POOL, Phase.POOL),
 )
 

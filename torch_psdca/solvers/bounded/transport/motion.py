@@ -54,8 +54,8 @@ class Moved(NamedTuple):
     variance: float
 
 
-def begin(epoch: BoundedEpoch, state: BoundedState) -> Motion:
-    """With particles drawn from the state's, or from the prior if it has none."""
+def begin(epoch: BoundedEpoch, state: BoundedState, parents: Tensor | None = None) -> Motion:
+    """With these of the state's particles, or with some drawn from them, or from the prior."""
     problem = epoch.problem
     ranks = epoch.ranks
     draws = problem.like.new_empty(2, ranks.own_count(epoch.moving), problem.feature_map.width)
@@ -72,8 +72,10 @@ def begin(epoch: BoundedEpoch, state: BoundedState) -> Motion:
     )
     if not state.active:
         return motion
-    parents = ranks.own(state.weights.select(epoch.moving, epoch.generator))
-    motion = motion._replace(positions=ranks.gather(state.positions, state.active)[parents])
+    if parents is None:
+        parents = state.weights.select(epoch.moving, epoch.generator)
+    positions = ranks.gather(state.positions, state.active)[ranks.own(parents)]
+    motion = motion._replace(positions=positions)
     return motion._replace(stiffness=_stiffness(epoch, motion, state.duals, PROBE_STEP))
 
 
@@ -89,7 +91,14 @@ def selected(epoch: BoundedEpoch, motion: Motion, parents: Tensor) -> Motion:
     )
 
 
-def move(epoch: BoundedEpoch, motion: Motion, duals: Tensor, count: int, drift: Drift) -> Moved:
+def move(
+    epoch: BoundedEpoch,
+    motion: Motion,
+    duals: Tensor,
+    count: int,
+    drift: Drift,
+    least_gain: float = 0.0,
+) -> Moved:
     """Take `count` steps. The gap is that of these `duals`, which were not fitted to them."""
     problem = epoch.problem
     ranks = epoch.ranks
@@ -98,7 +107,8 @@ def move(epoch: BoundedEpoch, motion: Motion, duals: Tensor, count: int, drift: 
         motion = selected(epoch, motion, parents)
     motion, metric = _with_metric(epoch, motion)
     lengths = metric.steps.minimum(stable_steps(motion.stiffness))
-    course = dynamics.advance(epoch, motion, metric, duals, lengths, count)
+    steering = metric._replace(gain=max(metric.gain, least_gain))
+    course = dynamics.advance(epoch, motion, steering, duals, lengths, count)
     motion = course.motion
     problem.keep(Cloud(motion.positions, course.features))
 

@@ -106,9 +106,14 @@ class Travelling(Transporting):
 
 @dataclass(frozen=True, kw_only=True)
 class Pooling(Transporting):
-    """The model is the last few snapshots of the moving particles."""
+    """The model is the last few snapshots of the moving particles.
+
+    A run `is_warm` from adopting a model's particles until it is first level.
+    """
 
     drift: Drift
+    time_to_settle: float = 0.0
+    is_warm: bool = False
 
     name = "pool"
     # The steps between snapshots, by the steps so far. More make them more independent, and staler.
@@ -117,17 +122,23 @@ class Pooling(Transporting):
     least_time = 5.0
     # A warm start counts as a run of so many steps, which sets the rank of its first metric.
     warm_steps = 48
+    # It first settles for this long, which a window would take for drift. Less fails more windows.
+    settling_time = 1.0
+    # Its duals build up from 0, and take this over its steps as their share of δ. Less lets the
+    # predictions swing further meanwhile.
+    first_gain = 5.0
 
     @classmethod
     def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
-        previous = None
-        if event is Event.WARM:
-            # If the first window stays within the noise of these predictions, it has not drifted.
-            previous = epoch.predictions(state)
+        is_warm = event in (Event.WARM, Event.DIRECT_WARM)
+        if is_warm:
             # A stiff problem turns the noise in ℓ′(f) into a violent kick, so g builds up anew.
             state = replace(state, duals=torch.zeros_like(state.duals))
         if isinstance(state.phase_state, Transporting):
             motion = state.phase_state.motion
+        elif is_warm and _holds_snapshots(epoch, state):
+            state = replace(state, weights=Weights.equal(state.active, epoch.problem.device))
+            motion = begin(epoch, state, torch.arange(epoch.moving, device=epoch.problem.device))
         else:
             motion = begin(epoch, state)
             state = _evenly_weighted(epoch, state)
@@ -137,25 +148,44 @@ class Pooling(Transporting):
         else:  # It is near the optimum already, and has short epochs.
             expiry = cls.warm_steps + min(motion.expiry - motion.steps, cls.warm_steps)
             motion = motion._replace(steps=cls.warm_steps, expiry=expiry, energy=math.inf)
-        drift = Drift.start(state.duals, age=motion.steps, previous=previous)
-        return replace(state, phase_state=Pooling(motion=motion, drift=drift))
+        phase = Pooling(
+            motion=motion,
+            drift=Drift.start(state.duals, age=motion.steps),
+            time_to_settle=cls.settling_time if is_warm else 0.0,
+            is_warm=is_warm,
+        )
+        return replace(state, phase_state=phase)
 
     def step(self, epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
         drift = self.drift
         if self.motion.size != epoch.moving:  # What other particles showed no longer holds.
             drift = Drift.start(state.duals, age=drift.age)
         steps = self.epoch_steps.count(self.motion.steps)
-        moved = move(epoch, self.motion, state.duals, steps, drift)
-        noise = epoch.tuning.drift * moved.variance * epoch.moving / epoch.room
-        is_first_warm_window = drift.age - drift.samples == self.warm_steps
-        if is_first_warm_window:  # Adopted predictions have noise of their own.
-            noise *= 2
-        drift = moved.drift.judged(
-            shift=moved.shift,
-            noise=noise,
-            # A smaller lr lets the duals follow more slowly, so a calm must last longer.
-            renewal=moved.info.renewal * min(epoch.lr, 1) / self.least_time,
-            excess=1 if moved.is_hot else 0,
+        least_gain = 0.0
+        if self.is_warm:
+            least_gain = self.first_gain / (self.motion.steps - self.warm_steps + steps)
+        moved = move(epoch, self.motion, state.duals, steps, drift, least_gain)
+        # A smaller lr lets the duals follow more slowly, so a calm must last longer.
+        time = moved.info.renewal * min(epoch.lr, 1)
+        if self.time_to_settle:
+            mean = moved.drift.total / moved.drift.samples
+            drift = Drift.start(state.duals, age=moved.drift.age, previous=mean)
+        else:
+            # A warm start's windows are short, and their means have about a snapshot's noise.
+            noise_share = 1.0 if self.is_warm else epoch.moving / epoch.room
+            drift = moved.drift.judged(
+                shift=moved.shift,
+                noise=epoch.tuning.drift * noise_share * moved.variance,
+                renewal=time / self.least_time,
+                excess=1 if moved.is_hot else 0,
+            )
+        # Re-weighting would take longer to get there, so a warm start pools until it is level.
+        is_warm = self.is_warm and not drift.has_plateaued
+        following = Pooling(
+            motion=moved.motion,
+            drift=drift,
+            time_to_settle=max(self.time_to_settle - time, 0.0),
+            is_warm=is_warm,
         )
         positions, weights = epoch.pooled(moved.motion.positions, state)
         return replace(
@@ -163,11 +193,11 @@ class Pooling(Transporting):
             positions=positions,
             weights=weights,
             duals=moved.duals,
-            phase_state=Pooling(motion=moved.motion, drift=drift),
+            phase_state=following,
             work=state.work + moved.work / epoch.ranks.total,
             info=replace(
                 moved.info,
-                ends_stretch=drift.samples == 0,
+                ends_stretch=drift.samples == 0 and not is_warm,
                 is_steady=True,
                 has_plateaued=drift.has_plateaued,
             ),
@@ -188,6 +218,22 @@ class Pooling(Transporting):
         if self.drift.previous is None:
             return state.duals
         return problem.loss.derivative(self.drift.previous)
+
+
+def _holds_snapshots(epoch: BoundedEpoch, state: BoundedState) -> bool:
+    """Whether the first particles moved together, and so cancel more noise than a sample does."""
+    if state.active < epoch.moving:
+        return False
+    features = epoch.features(state)
+    places = torch.arange(state.active, device=epoch.problem.device)
+    firsts = (places < epoch.moving).double() / epoch.moving
+    parents = state.weights.select(epoch.moving, epoch.generator)
+    sampled = torch.zeros_like(firsts).index_add_(0, parents, firsts[: epoch.moving])
+    errors = [
+        features.combine(shares - state.weights.values).norm() for shares in (firsts, sampled)
+    ]
+    of_firsts, of_sample = epoch.ranks.agreed(*errors)
+    return of_firsts < of_sample
 
 
 def _evenly_weighted(epoch: BoundedEpoch, state: BoundedState) -> BoundedState:
