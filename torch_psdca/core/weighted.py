@@ -22,4 +22,4 @@ def quantile(values: Tensor, weights: Tensor, share: float) -> Tensor:
     width = 1 / effective_rows(weights)
     end = min(max(share, width), 1)
     overlaps = (up_to.clamp(max=end) - (up_to - own_weights).clamp(min=end - width)).clamp(min=0)
-    return torch.linalg.vecdot(overlaps, ordered) / overlaps.sum(1)
+    return torch.sum(overlaps * ordered, 1) / torch.sum(overlaps, 1)

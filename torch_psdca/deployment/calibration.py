@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.core import weighted
 from torch_psdca.core.precision import with_float64
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.ranks import Ranks
@@ -21,6 +22,7 @@ from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.deployment.horizon import Horizon
 from torch_psdca.deployment.predictive import LabelPredictive, Predictive
+from torch_psdca.deployment.refits import refits
 from torch_psdca.evidence.backtest import Backtest
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.model import MeanFieldNet, columns_of, standard_outputs
@@ -39,6 +41,10 @@ PARTICLES = 512
 MOST_RESPONSE = 1.2  # A run that measures more is still drifting.
 OVERLAP = 0.5  # The response counts this share of the leverage too.
 UNSEEN = 1.25  # A factor on the rest of it, for fluctuations too slow for a window to see.
+# The settings and the features were chosen on the same rows, and fit about as much again as so many
+# parameters would, where the leverage is 1. That is nothing on a thousand rows, and much on fifty.
+CHOSEN_PARAMETERS = 36.0
+MOST_LEVERAGE = 0.999
 
 
 class _Scored(NamedTuple):
@@ -48,6 +54,7 @@ class _Scored(NamedTuple):
     outputs: Tensor
     targets: Tensor
     loss: RowLoss
+    weights: Tensor
     groups: Tensor | None
 
     @staticmethod
@@ -64,7 +71,12 @@ class _Scored(NamedTuple):
             targets = standard.targets(targets)
         outputs = standard_outputs(model, inputs).cpu().double()
         return _Scored(
-            inputs=inputs, outputs=outputs, targets=targets, loss=rows.loss, groups=raw.groups
+            inputs=inputs,
+            outputs=outputs,
+            targets=targets,
+            loss=rows.loss,
+            weights=raw.shares,
+            groups=raw.groups,
         )
 
 
@@ -110,12 +122,16 @@ def predictive(
         return result
 
     if validation is None or len(merged) >= FEWEST_ROWS:
-        if held_out_error is not None:
+        leverage = (curvatures / units * result.variance(rows.inputs).cpu()).nan_to_num()
+        if validation is None and run.solver.has_hidden_leverage(run.state):
+            _calibrate_on_refits(result, run, hyperparameters)
+        elif held_out_error is not None:
             _calibrate_on_scaled_residuals(result, rows, held_out_error)
         else:
-            copies = len(sample) / len(merged)  # A prediction follows all of a row's copies.
+            # A prediction follows all of a row's copies, and all of its weight.
+            copies = len(sample) / weighted.effective_rows(merged.shares)
             response = min(copies * run.solver.response(run.state), MOST_RESPONSE)
-            _calibrate_on_training_rows(result, rows, curvatures / units, response)
+            _calibrate_on_training_rows(result, rows, leverage, response)
             _widen_for_groups(result, rows, merged)
         _widen_for_later_dates(result, rows, merged, run)
     if validation is not None:
@@ -124,6 +140,13 @@ def predictive(
         raw = held_out_rows.inputs.whole().to(with_float64(particles.device))
         _calibrate(result, held_out, result.widening(raw, held_out.inputs).cpu(), trust=1)
     return result
+
+
+def _optimism(leverage: Tensor, rows: _Scored, model: MeanFieldNet) -> Tensor:
+    """So many times larger are the errors on new rows than on rows that are only left out."""
+    count = weighted.effective_rows(rows.weights)
+    deviations = min(model.in_features, count / 2)  # One is chosen for each column.
+    return 1 + (CHOSEN_PARAMETERS + deviations) * weighted.mean(leverage, rows.weights) / count
 
 
 def _widen_for_groups(result: Predictive, rows: _Scored, raw: TrainingSet) -> None:
@@ -165,8 +188,7 @@ def _mean_variance(result: Predictive, rows: _Scored) -> Tensor:
     factors = result.shape(beside(rows.inputs, rows.outputs.to(result.noise)))
     maps = result.model.standardisation
     noise = result.noise if maps is None else result.noise / maps.output_spread
-    variance: Tensor = (noise * factors).square().mean(0)
-    return variance.cpu().double()
+    return weighted.mean((noise * factors).square().cpu().double(), rows.weights)
 
 
 def _fair_sample(model: MeanFieldNet, integrated: int, hyperparameters: Hyperparameters) -> Tensor:
@@ -201,21 +223,37 @@ def _whitening(result: Predictive, inputs: Inputs, curvatures: Tensor, ridge: fl
 
 
 def _calibrate_on_training_rows(
-    result: Predictive, rows: _Scored, row_weights: Tensor, response: float
+    result: Predictive, rows: _Scored, leverage: Tensor, response: float
 ) -> None:
     """Each residual is taken as it would be if its row had been left out."""
-    leverage = (row_weights * result.variance(rows.inputs).cpu()).nan_to_num()
     widening = (1 - leverage).clamp(min=torch.finfo(rows.inputs.dtype).eps).sqrt()
     if response:  # The leverage misses most of what moving all the particles can fit.
-        widening = widening / (UNSEEN * (response - OVERLAP * leverage.mean(0))).exp()
-    _calibrate(result, rows, widening, trust=1 / (1 + response**2))
+        counted = OVERLAP * weighted.mean(leverage, rows.weights)
+        widening = widening / (UNSEEN * (response - counted)).exp()
+    _calibrate(
+        result,
+        rows,
+        widening / _optimism(leverage, rows, result.model),
+        trust=1 / (1 + response**2),
+    )
+
+
+def _calibrate_on_refits(result: Predictive, run: Run, hyperparameters: Hyperparameters) -> None:
+    found = refits(run, run.problem(hyperparameters))
+    tried = part_of(run.source.rows(), found.is_tried)
+    rows = _Scored.of(tried, run, result.model, were_trained_on=True)
+    rows = rows._replace(outputs=found.predictions)
+    leverage = (rows.weights * result.variance(rows.inputs).cpu()).clamp(max=MOST_LEVERAGE)
+    _calibrate(
+        result, rows, (1 - leverage).rsqrt() / _optimism(leverage, rows, result.model), trust=1
+    )
 
 
 def _calibrate_on_scaled_residuals(
     result: Predictive, rows: _Scored, held_out_error: Tensor
 ) -> None:
     """Those of the training rows, made as large as the run found errors on held-out rows to be."""
-    own_error = (rows.outputs - rows.targets).abs().quantile(COVERED, dim=0)
+    own_error = weighted.quantile((rows.outputs - rows.targets).abs(), rows.weights, COVERED)
     shrinkage = (own_error / held_out_error.cpu()).nan_to_num(1, posinf=1).clamp(min=1e-6)
     response = float(shrinkage.log().mean())
     widening = shrinkage * (1 + result.variance(rows.inputs).cpu()).sqrt()
@@ -232,10 +270,11 @@ def _calibrate(result: Predictive, rows: _Scored, widening: Tensor, trust: float
     sizes = (rows.outputs - rows.targets).abs() / widening
     described = beside(rows.inputs.to("cpu").to(torch.float64), rows.outputs)
     columns = _columns(result.model, described)
-    scores = sizes / result.shape.fit(described, columns, sizes, trust, rows.groups)
+    scores = sizes / result.shape.fit(described, columns, sizes, rows.weights, trust, rows.groups)
     # The root mean square would be the likeliest σ, but heavy tails make its intervals too wide.
     # A new row falls under the k-th of n scores with a chance of k/(n + 1).
-    half_width = scores.quantile((COVERED * (count + 1) - 1) / (count - 1), dim=0)
+    share = COVERED * (1 + 1 / weighted.effective_rows(rows.weights))
+    half_width = weighted.quantile(scores, rows.weights, share)
     noise = half_width / round(NormalDist().inv_cdf((1 + COVERED) / 2), 3)
     if result.model.standardisation is not None:
         noise = noise * result.model.standardisation.output_spread.cpu()

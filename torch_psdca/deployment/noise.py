@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from torch_psdca.core import weighted
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.sparse import Inputs, moments
 
@@ -34,7 +35,13 @@ class NoiseShape(nn.Module):
         return logs.clamp(self.limits[0], self.limits[1]).exp()
 
     def fit(
-        self, rows: Inputs, columns: Tensor, sizes: Tensor, trust: float, groups: Tensor | None
+        self,
+        rows: Inputs,
+        columns: Tensor,
+        sizes: Tensor,
+        weights: Tensor,
+        trust: float,
+        groups: Tensor | None,
     ) -> Tensor:
         """To the residuals' `sizes`. Returns each row's factor, had it been left out.
 
@@ -42,23 +49,27 @@ class NoiseShape(nn.Module):
         """
         self._draw_hidden(rows, columns)
         activations = self._activations(rows).cpu().double()
-        centre = activations.mean(0)
-        left, values, right = torch.linalg.svd(activations - centre, full_matrices=False)
+        centre = weighted.mean(activations, weights)
+        activations = activations - centre
+        roots = weights.sqrt()
+        left, values, right = torch.linalg.svd(roots * activations, full_matrices=False)
         # A residual that happens to be 0 would have a logarithm of −∞.
-        sizes = sizes + sizes.mean(0) / 100 + torch.finfo(self.hidden.dtype).tiny
+        sizes = sizes + weighted.mean(sizes, weights) / 100 + torch.finfo(self.hidden.dtype).tiny
         next_targets = sizes.log()
-        independent = len(rows) if groups is None else _independent_rows(next_targets, groups)
+        independent = weighted.effective_rows(weights)
+        if groups is not None:
+            independent /= _design_effect(next_targets, weights, groups)
         for _ in range(1 + self.rounds):
             targets = next_targets
-            mean = targets.mean(0)
-            components = left.T @ (targets - mean)
-            totals = (targets - mean).square().sum(0)
+            mean = weighted.mean(targets, weights)
+            components = left.T @ (roots * (targets - mean))
+            totals = (weights * (targets - mean).square()).sum(0)
             kept = _kept_shares(values, components, totals, len(rows), independent)
-            fitted = mean + left @ (kept * components)
+            slopes = right.T @ (kept * components / values[:, None]).nan_to_num(0, 0, 0)
+            fitted = mean + activations @ slopes
             next_targets = fitted + (sizes / fitted.exp()).clamp(max=self.farthest) - 1
 
-        weights = trust * right.T @ (kept * components / values[:, None]).nan_to_num(0, 0, 0)
-        self.last.copy_(torch.vstack([weights, -centre @ weights]))
+        self.last.copy_(trust * torch.vstack([slopes, -centre @ slopes]))
         self.limits.copy_(trust * torch.stack((fitted - mean).aminmax(dim=0)))
         leverage = left.square() @ kept
         left_out = fitted - mean - (targets - fitted) * leverage / (1 - leverage)
@@ -79,13 +90,12 @@ class NoiseShape(nn.Module):
         return (rows.to(self.hidden) @ self.hidden[:-1] + self.hidden[-1]).relu()
 
 
-def _independent_rows(values: Tensor, groups: Tensor) -> float:
-    """So many would tell as much about their mean. With all, the fit would learn each group's."""
-    deviations = values - values.mean(0)
+def _design_effect(values: Tensor, weights: Tensor, groups: Tensor) -> float:
+    """So many rows tell as much about their mean as one. The fit would else learn each group's."""
+    deviations = weights * (values - weighted.mean(values, weights))
     distinct, places = groups.unique(return_inverse=True)
     sums = deviations.new_zeros(len(distinct), values.shape[1]).index_add(0, places, deviations)
-    design_effect = (sums.square().sum() / deviations.square().sum()).nan_to_num(1).clamp(min=1)
-    return len(values) / float(design_effect)
+    return float((sums.square().sum() / deviations.square().sum()).nan_to_num(1).clamp(min=1))
 
 
 def _kept_shares(

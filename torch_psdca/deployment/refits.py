@@ -1,44 +1,65 @@
-"""The size of a run's errors on new rows, from going on without some of its own."""
+"""Predictions for a run's rows as if they were new, from going on without them."""
 
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_psdca.core import weighted
+from torch_psdca.core.ranks import Ranks
 from torch_psdca.data import origins
-from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.data.sample import part_of
 from torch_psdca.solvers import loop
-from torch_psdca.solvers.base import COVERED, Solver
 from torch_psdca.solvers.problem import Problem
-from torch_psdca.solvers.second_run import at_plateau
 from torch_psdca.solvers.state import State
+from torch_psdca.solvers.stopping import Stop
+from torch_psdca.training.run import Run
 
 FOLDS = 10  # A fit without one of more is more like the model.
-ENOUGH_ROWS = 300  # Folds are left out until so many rows have been. More give a steadier band.
-MOST_EPOCHS = 30  # For each. The particles have forgotten the rows long before.
+ENOUGH_ROWS = 400  # Folds are left out until so many rows have been. More give a steadier band.
+# A refit runs until its particles are renewed so often. With less they remember the rows left out.
+RENEWALS = 1.5
+MOST_EPOCHS = 30  # For one whose particles hardly move.
 
 
-def error_without(solver: Solver, problem: Problem, state: State, rows: TrainingSet) -> Tensor:
-    """For each output, the COVERED quantile of the errors on `rows` that had been left out."""
-    folds = origins.folds(rows.origins, FOLDS)
-    errors = torch.zeros_like(rows.loss.targets)
+class Refits(NamedTuple):
+    """A mask of the run's rows, and the standardised `predictions` of fits that lacked them."""
+
+    is_tried: Tensor
+    predictions: Tensor
+
+
+def refits(run: Run, problem: Problem) -> Refits:
+    given = run.source.given
+    if given.originals is None:
+        given = origins.with_origins(given, Ranks(total=0))
+    folds = origins.folds(given.origins, FOLDS)
+    predictions = torch.zeros_like(run.data.loss.targets)
     is_tried = torch.zeros_like(folds, dtype=torch.bool)
     for fold in folds.unique():
         is_out = folds == fold
-        is_in = (~is_out)[:, None].to(problem.loss.targets)
-        predictions = _refitted(solver, replace(problem, loss=problem.loss.times(is_in)), state)
-        errors[is_out] = (predictions.cpu() - rows.loss.targets)[is_out].abs()
+        state = _without(run, problem, is_out)
+        predictions[is_out] = run.solver.predictions(problem, state).cpu()[is_out]
         is_tried |= is_out
-        if weighted.effective_rows(rows.shares[is_tried]) >= ENOUGH_ROWS:
+        if weighted.effective_rows(given.shares[is_tried]) >= ENOUGH_ROWS:
             break
-    return weighted.quantile(errors[is_tried], rows.shares[is_tried], COVERED)
+    return Refits(is_tried, predictions[is_tried])
 
 
-def _refitted(solver: Solver, problem: Problem, state: State) -> Tensor:
-    blank = solver.init(torch.zeros_like(state.duals))
-    start = solver.adopt(problem, blank, state.positions, state.weights)
+def _without(run: Run, whole: Problem, is_out: Tensor) -> State:
+    solver = run.solver
+    problem = run.family.bind(part_of(run.data, ~is_out), run.standard, run.basis)
+    on_lambdas = whole.rows / problem.rows  # Each row then counts as much as it did.
+    problem = problem.with_lambdas(on_lambdas * whole.lambda1, on_lambdas * whole.lambda2)
+    blank = solver.init(run.state.duals.new_zeros(problem.rows, run.model.out_features))
+    start = solver.adopt(problem, blank, run.state.positions, run.state.weights)
+    renewals = []
+
+    def stop(state: State) -> Stop | None:
+        renewals.append(state.info.renewal)
+        return Stop.RENEWED if sum(renewals) >= RENEWALS else None
+
     advance = partial(solver.step, problem, lr=1.0)
-    end, _ = loop.run(advance, start, most_epochs=MOST_EPOCHS, stop=at_plateau)
-    return solver.predictions(problem, solver.finish(problem, end, lr=1.0))
+    end, _ = loop.run(advance, start, most_epochs=MOST_EPOCHS, stop=stop)
+    return solver.finish(problem, end, lr=1.0)

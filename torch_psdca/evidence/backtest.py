@@ -88,7 +88,7 @@ class Backtest:
             coordinates.square() @ everything.shrinkage.T + 1 / len(targets)
         )
         residuals = everything.predictions(self._features) - self._targets
-        self._left_out = (residuals / (1 - leverage.T[:, :, None]).clamp(min=1e-3)).square()
+        self._left_out = (residuals / (1 - leverage.T[:, :, None]).clamp(min=1e-12)).square()
         self._ridge = self._best(self._left_out)
 
     def excess_of_groups(self, groups: Tensor) -> Tensor:

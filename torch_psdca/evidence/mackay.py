@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core import weighted
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.evidence.groups import GroupNoise
@@ -71,10 +72,10 @@ def mackay(
     change = 0.0
     speed = 1
     for _ in range(ROUNDS):
-        weighted = loss.times(weights) if (weights != 1).any() else loss
-        problem = SolvedProblem.at_ridge(hidden, weighted, ridge, amplitude)
+        by_output = loss.times(weights) if (weights != 1).any() else loss
+        problem = SolvedProblem.at_ridge(hidden, by_output, ridge, amplitude)
         system = Ridge(problem, particles)
-        fit = _regress(system, ridge, predictions, loss.mean_factor)
+        fit = _regress(system, ridge, predictions, loss.row_factors)
         if rows.sample.groups is not None and group_ratio:
             effect = _design_effect(system, ridge, fit.predictions, rows.sample.groups, group_ratio)
             fit = fit._replace(noise=effect * fit.noise)
@@ -130,7 +131,7 @@ def _design_effect(
     )
 
 
-def _regress(system: Ridge, ridge: float, guess: Tensor, label_noise: float) -> _Regression:
+def _regress(system: Ridge, ridge: float, guess: Tensor, factors: Tensor) -> _Regression:
     loss = system.problem.loss
     solution = system.solve(FIRST_ITERATIONS, guess, least_share=ROUGHNESS)
     curvature = loss.curvature(solution.predictions)
@@ -150,10 +151,11 @@ def _regress(system: Ridge, ridge: float, guess: Tensor, label_noise: float) -> 
     if loss.base.levels or not loss.base.on_residuals:  # Only real targets can be weighed apart.
         sums = sums.mean(1, keepdim=True)
     dimensions, weight_squares, slope_squares, totals = sums
-    if loss.base.on_labels:  # They have no noise but their own.
-        noise = torch.full_like(totals, label_noise)
+    if loss.base.on_labels:  # They have no noise but their own, which a weight multiplies.
+        noise = torch.full_like(totals, float(weighted.mean(factors, factors)))
     else:  # The sandwich estimate.
-        noise = slope_squares / totals * len(loss) / (len(loss) - dimensions - 1).clamp(min=1)
+        rows = weighted.effective_rows(factors)
+        noise = slope_squares / totals * rows / (rows - dimensions - 1).clamp(min=1)
     return _Regression(
         predictions=solution.predictions,
         mean_curvature=float(curvature.mean()),

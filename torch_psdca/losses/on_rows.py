@@ -49,6 +49,13 @@ class RowLoss:
         return 1.0 if self.factors is None else float(self.factors.mean())
 
     @property
+    def row_factors(self) -> Tensor:
+        """Each row's mean one, `[n, 1]`."""
+        if self.factors is None:
+            return self.targets.new_ones(len(self), 1)
+        return self.factors.mean(1, keepdim=True)
+
+    @property
     def weighs_outputs_apart(self) -> bool:
         return self.factors is not None and self.factors.shape[1] > 1
 

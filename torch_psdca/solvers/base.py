@@ -127,6 +127,10 @@ class Solver(ABC, Generic[P, S]):
         """Whether a part of the step that gave this state is an iterate too."""
         return True
 
+    def has_hidden_leverage(self, state: S) -> bool:
+        """Whether it fits its rows more closely than its particles and its `response` show."""
+        return False
+
     def response(self, state: S) -> float:
         """How far the particles' motion makes a prediction follow its target, or 0 if unknown."""
         return 0.0

@@ -120,6 +120,9 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
     def predictions(self, problem: BoundedProblem, state: BoundedState) -> Tensor:
         return self._features(problem, state).combine(state.weights.values)
 
+    def has_hidden_leverage(self, state: BoundedState) -> bool:
+        return state.phase == Phase.POOL
+
     def obstacle(self, problem: BoundedProblem, state: BoundedState) -> str | None:
         if self.method.may_travel or not self.method.rescues:
             return None

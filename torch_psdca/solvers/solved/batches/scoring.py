@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core import weighted
+from torch_psdca.core.precision import ROUNDING
 from torch_psdca.solvers.automatic import FEWEST_ROWS
 from torch_psdca.solvers.base import COVERED
 from torch_psdca.solvers.solved.batches.network import Network
@@ -101,13 +103,14 @@ def compared(problem: SolvedProblem, new: Tensor, old: Tensor) -> Comparison:
 
 def held_out_error(problem: SolvedProblem, predictions: Tensor) -> Tensor | None:
     """The size that a share of COVERED of the errors is under, if enough real targets tell."""
-    targets = problem.split.held_out.loss.targets
-    if targets.shape != predictions.shape:
+    loss = problem.split.held_out.loss
+    if loss.targets.shape != predictions.shape:
         return None
-    errors = torch.cat(problem.hidden.ranks.row_holders((predictions - targets).abs().cpu()))
-    if len(errors) < FEWEST_ROWS:
+    own = torch.cat([loss.row_factors, (predictions - loss.targets).abs()], 1).cpu()
+    weights, errors = torch.cat(problem.hidden.ranks.row_holders(own)).tensor_split([1], 1)
+    if weighted.effective_rows(weights) < FEWEST_ROWS - ROUNDING:
         return None
-    return errors.kthvalue(math.ceil(COVERED * len(errors)), dim=0).values.to(predictions)
+    return weighted.quantile(errors, weights, COVERED).to(predictions)
 
 
 def mean_over_ranks(problem: SolvedProblem, values: Tensor) -> Tensor:
