@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_psdca.core import weighted
 from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sizes import Proportional, divided_up
@@ -19,6 +20,7 @@ from torch_psdca.network.model import columns_of
 from torch_psdca.tables.encoding import most_inputs
 
 SAMPLED = Proportional(1, least=500, most=8000)  # Rows, by those that a memory limit has room for.
+NEGLIGIBLE = 1e-3  # A share of the weight.
 
 
 class _Part(NamedTuple):
@@ -91,6 +93,15 @@ def with_copies_merged(rows: TrainingSet) -> TrainingSet:
         originals=rows.originals[firsts],
         groups=None if rows.groups is None else rows.groups[firsts],
     )
+
+
+def without_negligible(rows: TrainingSet) -> TrainingSet:
+    """Without the lightest, if they weigh next to nothing together and far less than the others."""
+    shares = rows.shares[:, 0]
+    is_light = shares < NEGLIGIBLE * weighted.mean(rows.shares, rows.shares)
+    if not is_light.any() or shares[is_light].sum() > NEGLIGIBLE * len(rows):
+        return rows
+    return part_of(rows, ~is_light)
 
 
 def twice(rows: TrainingSet) -> TrainingSet:

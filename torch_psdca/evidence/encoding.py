@@ -9,7 +9,9 @@ from torch import Tensor
 from torch_psdca.core.sizes import Proportional
 from torch_psdca.data import spread
 from torch_psdca.data.census import Census
+from torch_psdca.evidence.differences import Difference, terms_of
 from torch_psdca.network.standardisation import two_parts
+from torch_psdca.tables.differences import with_differences
 from torch_psdca.tables.encoding import MOST_RAMPS, PERIODS, WIDE, Encoding
 from torch_psdca.tables.kinds import ColumnKind
 from torch_psdca.tables.tensors import as_indices
@@ -26,17 +28,27 @@ class _Ramps(NamedTuple):
     stop: Tensor
 
 
-def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: Census) -> Encoding:
+def encoding_for(
+    cells: Tensor,
+    shares: Tensor,
+    kinds: tuple[str, ...],
+    levels: Census,
+    differences: list[Difference],
+) -> Encoding:
     """`cells` is in float64 and extended by any means. `shares` are the rows' weights."""
     # A number is a column itself, with a period of 0, or a date's place in a period.
     numbers = [(column, 0) for column, kind in enumerate(kinds) if kind != ColumnKind.TEXT]
     dates = [column for column, kind in enumerate(kinds) if kind == ColumnKind.DATE]
     numbers += [(column, period) for column in dates for period in _periods(cells[:, column])]
+    terms = terms_of(differences, list(range(len(numbers), len(numbers) + len(differences))))
+    numbers += [(difference.column, 0) for difference in differences]
     may_have_ramps = len(numbers)  # A level's mean is too rough for a threshold.
     numbers += [(column, 0) for column in range(len(kinds), cells.shape[1])]
     columns = as_indices([column for column, _ in numbers])
     periods = as_indices([period for _, period in numbers])
     values = cells[:, columns].where(periods == 0, cells[:, columns] % periods.clamp(min=1))
+    if terms is not None:
+        values = with_differences(values, cells, terms)
 
     centre = factor = cells.new_empty(0)
     if numbers:
@@ -47,7 +59,7 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: 
     is_flagged = cells.isnan().any(0)
     if not (numbers or len(levels.codes)):  # A model of identifiers alone is a constant.
         is_flagged[0] = True
-    return Encoding(
+    encoding = Encoding(
         like=cells,
         means=levels.means and levels.means.means,
         number_column=columns,
@@ -61,6 +73,8 @@ def encoding_for(cells: Tensor, shares: Tensor, kinds: tuple[str, ...], levels: 
         level_column=levels.columns,
         level_code=levels.codes,
     )
+    encoding.differences = terms
+    return encoding
 
 
 def _periods(seconds: Tensor) -> list[int]:

@@ -10,10 +10,12 @@ from torch_psdca.data import spread
 from torch_psdca.data.census import Census
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.evidence.differences import Difference, terms_of
 from torch_psdca.evidence.encoding import encoding_for
 from torch_psdca.losses import RowLoss
 from torch_psdca.losses.regression import Huber
 from torch_psdca.network.standardisation import BLUR, Standardisation, two_parts
+from torch_psdca.tables.differences import with_differences
 
 OUT_OF_SCALE = 4.0  # A sparse column is, if its entries are so many times the median column's.
 
@@ -24,16 +26,24 @@ def measured(
     dtype: torch.dtype,
     kinds: tuple[str, ...] | None,
     levels: Census,
+    found: list[Difference],
 ) -> Standard:
-    """With a prior deviation of 1 and an R of 1. Columns of these `kinds` are encoded."""
+    """With a prior deviation of 1 and an R of 1. Columns of these `kinds` are encoded.
+
+    An encoding gains the differences that were `found`. Without one they replace their columns.
+    """
     means = levels.means
     inputs = (rows.inputs if means is None else means.extended(rows)).whole()
     encoding = None
     if kinds is not None:
-        encoding = encoding_for(inputs.double(), rows.shares, kinds, levels).to(dtype)
+        encoding = encoding_for(inputs.double(), rows.shares, kinds, levels, found).to(dtype)
         inputs = encoding.inputs(inputs.double())
     maps = Standardisation(inputs.shape[1], outputs, torch.empty(0, dtype=dtype, device="cpu"))
     maps.encoding = encoding
+    terms = terms_of(found, [difference.column for difference in found])
+    if encoding is None and terms is not None:
+        maps.differences = terms.to(dtype)
+        inputs = with_differences(inputs.double(), inputs.double(), terms)
     means_by_fold = None if means is None else means.by_fold
     standard = Standard(maps, scale=1.0, means_by_fold=means_by_fold).changed(deviation=1)
     if isinstance(inputs, SparseRows):

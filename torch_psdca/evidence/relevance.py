@@ -14,14 +14,17 @@ from torch.nn import functional
 
 from torch_psdca.core.deadline import Deadline
 from torch_psdca.core.randomness import fixed_stream
+from torch_psdca.core.sizes import divided_up
 from torch_psdca.core.sparse import Inputs, dense
 from torch_psdca.evidence.groups import GROUP_RATIOS, GroupNoise
 from torch_psdca.evidence.measuring import best_constant
+from torch_psdca.evidence.screening import screened
 from torch_psdca.losses import RowLoss
 from torch_psdca.network.neurons import Kind
 from torch_psdca.solvers.automatic import TRIAL_PARTICLES, TRIAL_ROWS
 
 LEAST_RIDGE = 3e-7  # For each row. Less is lost in the rounding of float32 features.
+SCREENED_ROWS = 1000  # More find weaker inputs, in a time that grows with their cube.
 
 
 class _Surprise(NamedTuple):
@@ -105,11 +108,15 @@ class Evidence:
         self._neuron = neuron
         self._on_labels = loss.base.on_labels
         slopes = loss.derivative(best_constant(loss, outputs).expand(len(loss), -1))
-        weights = slopes.new_ones(len(loss), 1) if loss.factors is None else loss.factors
-        self._root_weights = (weights.mean(1, keepdim=True) / weights.mean()).sqrt().to(device)
+        self._root_weights = (loss.row_factors / loss.mean_factor).sqrt().to(device)
         responses = (slopes.to(device) / self._root_weights).nan_to_num(0, 0, 0)
         varying = responses[:, responses.any(0)]
         self._responses = varying / varying.square().mean(0).sqrt()
+        # A weight makes a row count more, but unless its noise is that much less, it tells no more.
+        self._rows_a_row = 1.0
+        if loss.factors is not None:
+            squares = (self._root_weights * self._responses).square()
+            self._rows_a_row = float(squares.mean().nan_to_num().clamp(min=1))
 
     def fit_groups(self, inputs: Inputs) -> None:
         """Set `group_ratio` to the likeliest for these inputs."""
@@ -126,6 +133,16 @@ class Evidence:
         gain = before.nats - self._surprise(new, factors).nats
         # For labels the quadratic form overstates it, and more so if little is left to explain.
         return gain * before.unexplained**2 if self._on_labels else gain
+
+    def screened(self, inputs: Tensor) -> Tensor | None:
+        """A factor for each input, if a few stand out."""
+        if not self._responses.numel():
+            return None
+        rows = slice(None, None, divided_up(len(inputs), SCREENED_ROWS))
+        roots = self._root_weights[rows]
+        centred = _centred(roots * inputs[rows].double(), roots)
+        factors = screened(centred, _centred(self._responses[rows], roots))
+        return None if factors is None else factors.cpu()
 
     def deviations(self, inputs: Tensor, groups: Tensor, steps: int, deadline: Deadline) -> Tensor:
         """A factor for each input. Those of one of the `groups` share it."""
@@ -154,7 +171,7 @@ class Evidence:
                 features, responses, _ = self._draw(inputs, generator, factors(even_share=0))
                 ridge = (2 * logs[ridge_index].double() - 1).exp() + LEAST_RIDGE * len(features)
                 by_features, by_ridge = surprise_slopes(
-                    features.detach(), responses, ridge.detach()
+                    features.detach(), responses, ridge.detach(), self._rows_a_row
                 )
                 # This has the gradient of twice the surprise, though not its value.
                 surrogate = (by_features * features).sum() + by_ridge * ridge
@@ -184,7 +201,7 @@ class Evidence:
         log_volumes = (eigenvalues / ridges).log1p().sum(1, keepdim=True)
         # The noise of labels is known, and that of real targets is at its likeliest.
         of_misfits = misfits if self._on_labels else rows * misfits.log()
-        surprises = (of_misfits + log_volumes + of_groups).sum(1) / 2
+        surprises = (of_misfits / self._rows_a_row + log_volumes + of_groups).sum(1) / 2
         best = int(surprises.argmin())
         unexplained = float(misfits[best].mean().nan_to_num()) / rows
         return _Surprise(nats=float(surprises[best]), unexplained=unexplained)
@@ -224,10 +241,13 @@ def _centred(values: Tensor, constant: Tensor) -> Tensor:
     return values - constant * ((constant.T @ values) / constant.square().sum())
 
 
-def surprise_slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
+def surprise_slopes(
+    features: Tensor, responses: Tensor, ridge: Tensor, rows_a_row: float = 1.0
+) -> tuple[Tensor, Tensor]:
     """The gradients by Φ and by the ridge of Σ_k n·log(y_kᵀ·A⁻¹·y_k) + log det A.
 
     That is twice the surprise, with A = Φ·Φᵀ + ridge. It inverts the smaller Gram matrix of Φ.
+    In n, so many `rows_a_row` count as one.
     """
     rows, count = features.shape
     outputs = responses.shape[1]
@@ -238,7 +258,7 @@ def surprise_slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple
     factor, is_indefinite = torch.linalg.cholesky_ex(gram)
     if is_indefinite and features.dtype != torch.float64:
         # On rows with no noise the ridge can fall below the rounding of a float32 Gram matrix.
-        by_features, by_ridge = surprise_slopes(features.double(), responses, ridge)
+        by_features, by_ridge = surprise_slopes(features.double(), responses, ridge, rows_a_row)
         return by_features.to(features), by_ridge
     inverse = torch.cholesky_inverse(factor)
     # `solved` is A⁻¹·Φ, `duals` is A⁻¹·y, and `weights` are the regression's, Φᵀ·A⁻¹·y.
@@ -250,7 +270,7 @@ def surprise_slopes(features: Tensor, responses: Tensor, ridge: Tensor) -> tuple
         solved = inverse.to(features) @ features
         duals = inverse @ responses
         weights = features.T @ duals.to(features)
-    gains = rows / (ridge * duals.square().sum(0) + weights.square().sum(0) + 1e-300)
+    gains = rows / rows_a_row / (ridge * duals.square().sum(0) + weights.square().sum(0) + 1e-300)
     by_features = 2 * (outputs * solved - (gains * duals).to(features) @ weights.T)
     trace_of_inverse = inverse.trace() + (rows - len(gram)) / ridge
     by_ridge = outputs * trace_of_inverse - gains @ duals.square().sum(0)

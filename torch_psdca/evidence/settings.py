@@ -14,10 +14,17 @@ from torch_psdca.core.sparse import SparseRows, with_ones
 from torch_psdca.data.census import Census
 from torch_psdca.data.memory import workplace
 from torch_psdca.data.rarities import with_rarities
-from torch_psdca.data.sample import evenly_spaced, part_of, twice, with_copies_merged
+from torch_psdca.data.sample import (
+    evenly_spaced,
+    part_of,
+    twice,
+    with_copies_merged,
+    without_negligible,
+)
 from torch_psdca.data.spread import ROOM
 from torch_psdca.data.standard import REACH, Standard
 from torch_psdca.data.training_set import TrainingSet
+from torch_psdca.evidence.differences import Difference, differences
 from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured, spread_of_targets
 from torch_psdca.evidence.relevance import Effort, Evidence
@@ -38,6 +45,7 @@ from torch_psdca.solvers.automatic import (
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start
 from torch_psdca.tables.encoding import WIDE
+from torch_psdca.tables.kinds import ColumnKind
 
 # Where a λ is given, no evidence is asked. These are then nλ2/R², and R for each kind of target.
 RIDGE = 1e-2  # Less fits more closely, in more epochs.
@@ -76,6 +84,7 @@ class Selection:
         from_backbone: Whether the inputs are a backbone's outputs, which training will change.
         originals: How many of the `total` are no copies or draws of others.
         levels: Those of a table, from all its rows.
+        is_automatic: Whether no λ is given, so that the targets have a say in the settings.
     """
 
     family: Family
@@ -84,6 +93,7 @@ class Selection:
     originals: int
     levels: Census
     from_backbone: bool = False
+    is_automatic: bool = False
 
     def settings(
         self, lambda1: float | None, lambda2: float | None, kept: Standard | None = None
@@ -129,13 +139,27 @@ class Selection:
         model = self._model
         kinds = columns_of(model).kinds
         dtype = model.particles.dtype
-        standard = measured(self.sample, model.out_features, dtype, kinds, self.levels)
+        standard = measured(
+            self.sample, model.out_features, dtype, kinds, self.levels, self._differences()
+        )
         scale = self._plain_scale() * gate_room(model.out_features)
         if self.from_backbone:
             standard = standard.for_backbone(self.sample.inputs.whole())
         elif not self.sample.inputs.is_sparse:
             standard.maps.typical = typical_rows(self.sample, kinds, self.levels).view(torch.int64)
         return standard._replace(scale=fixed_scale(model) or scale)
+
+    def _differences(self) -> list[Difference]:
+        sample = self.sample
+        model = self._model
+        is_free = self.is_automatic and fixed_scale(model) is None and not self.from_backbone
+        if not is_free or sample.inputs.is_sparse:
+            return []
+        kinds = columns_of(model).kinds or (ColumnKind.NUMBER,) * model.in_features
+        columns = [column for column, kind in enumerate(kinds) if kind != ColumnKind.TEXT]
+        sample = part_of(sample, evenly_spaced(len(sample), TRIAL_ROWS))
+        targets = sample.loss.base.observed(sample.loss.targets)
+        return differences(sample.inputs.whole(), columns, sample.shares, targets)
 
     def _plain_scale(self) -> float:
         loss = self.sample.loss
@@ -181,6 +205,8 @@ class Selection:
         if len(self.sample) < FEWEST_ROWS or self.sample.inputs.is_sparse:
             return self._plain
         standard, groups = self._grouped()
+        if not groups.any() and not self.from_backbone:
+            standard = self._screened(standard)
         if self.family.trial_neuron().homogeneous and not groups.any():
             return standard  # One factor for all would change nothing.
         inputs = self._inputs(standard)
@@ -188,6 +214,13 @@ class Selection:
         factors = self._evidence.deviations(inputs, groups, steps, self._deadline_for_a_part())
         gain = self._evidence.gain(inputs, inputs, factors)
         return standard.stretched(factors) if gain > DECISIVE else standard
+
+    def _screened(self, standard: Standard) -> Standard:
+        """Too many inputs for a deviation each may still have a few that stand out."""
+        if len(standard.maps.input_factor) < len(self.sample):
+            return standard
+        factors = self._evidence.screened(self._inputs(standard))
+        return standard if factors is None else standard.stretched(factors)
 
     def _grouped(self) -> tuple[Standard, Tensor]:
         """The standardisation to start from, and each input's group. A group has one deviation."""
@@ -198,7 +231,8 @@ class Selection:
         one_group = torch.zeros_like(groups)
         if self.from_backbone:
             return standard, one_group
-        may_be_pixels = width >= WIDE and len(groups.unique()) == width
+        has_differences = (encoding or standard.maps).differences is not None
+        may_be_pixels = width >= WIDE and len(groups.unique()) == width and not has_differences
         if may_be_pixels:
             shared = self._with_one_spread(standard)
             if self._evidence.gain(self._inputs(shared), self._inputs(standard)) < DECISIVE:
@@ -285,10 +319,10 @@ class Selection:
     @cached_property
     def _merged(self) -> "Selection":
         """Where each row has a level of its own, only its repeats tell that level from noise."""
-        rows = with_copies_merged(self.sample)
+        rows = without_negligible(with_copies_merged(self.sample))
         if self.levels.has_a_row_a_level:
-            return replace(self, sample=twice(rows), originals=2 * len(rows))
-        return replace(self, sample=rows)
+            return replace(self, sample=twice(rows), originals=2 * len(rows), is_automatic=True)
+        return replace(self, sample=rows, is_automatic=True)
 
     def _trial_rows(self, standard: Standard) -> TrialRows:
         inputs = self._inputs(standard)
