@@ -1,4 +1,7 @@
 import pickle
+import threading
+import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -13,13 +16,15 @@ from sklearn.ensemble import VotingClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from benchmarks.small_problems import Small
 from tests.data.test_frames import table
-from tests.support import WAVE, rms, sine
+from tests.support import WAVE, gaussian, rms, seeded, sine
+from torch_psdca import PSDCA
 from torch_psdca.sklearn import MeanFieldClassifier, MeanFieldRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -243,3 +248,47 @@ def test_an_index_in_another_order_is_refused(shuffled):
     rows = {"y": pd.Series(y), "sample_weight": pd.Series(1 + y**2)}
     with pytest.raises(ValueError, match=f"X and {shuffled} have the same index"):
         MeanFieldRegressor(**QUICK).fit(pd.DataFrame(x), **rows | {shuffled: rows[shuffled][::-1]})
+
+
+def test_balanced_weights_on_a_rare_class_keep_the_order_of_the_rows():
+    x = gaussian(6000, 8, seed=1)
+    y = torch.rand(6000, generator=seeded(1)) < torch.sigmoid(1.3 * x[:, 0] + 0.8 * x[:, 1] - 4.5)
+    areas = []
+    for class_weight in (None, "balanced"):
+        classifier = MeanFieldClassifier(
+            num_particles=64, class_weight=class_weight, random_state=0
+        )
+        classifier.fit(x[:1000].numpy(), y[:1000].numpy())
+        areas.append(roc_auc_score(y[1000:], classifier.decision_function(x[1000:].numpy())))
+    assert areas[1] > areas[0] - 0.03
+
+
+@pytest.mark.parametrize("place", ["step", "predictive"])
+def test_ctrl_c_in_a_fit_on_fewer_targets_leaves_the_old_fit_whole(place, monkeypatch):
+    x = gaussian(40, 3).numpy()
+    regressor = MeanFieldRegressor(**QUICK).fit(x, x[:, :2])
+    before = regressor.predict(x, return_std=True)
+    monkeypatch.setattr(PSDCA, place, Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        regressor.fit(x[:, :2], x[:, 0])
+    np.testing.assert_array_equal(regressor.predict(x, return_std=True), before)
+
+
+def test_a_fit_leaves_the_warnings_of_other_threads_and_their_filters_alone(monkeypatch):
+    filters_seen = []
+    step = PSDCA.step
+
+    def step_beside_another_thread(optimizer):
+        filters_seen.append(list(warnings.filters))
+        other = threading.Thread(target=warnings.warn, args=("the user's own", RuntimeWarning))
+        other.start()
+        other.join()
+        step(optimizer)
+
+    monkeypatch.setattr(PSDCA, "step", step_beside_another_thread)
+    x = gaussian(40, 3).numpy()
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        filters = list(warnings.filters)
+        MeanFieldRegressor(**QUICK | {"max_epochs": 1}).fit(x, x[:, 0])
+    assert filters_seen == [filters]
+    assert [warning.category for warning in caught] == [RuntimeWarning, ConvergenceWarning]

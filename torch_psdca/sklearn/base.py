@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from torch_psdca.tables.tensors import as_sparse_rows, require_aligned, require_
 from torch_psdca.training.record import FitResult
 
 MAX_EPOCHS = 200  # By default.
+_GLOBAL_GENERATOR = threading.Lock()  # Or one thread could put back another's state.
 
 Array = NDArray[Any]
 # An estimator's own fitted attributes, from the optimizer and the model that it has trained.
@@ -274,7 +276,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _new_model(self, X: Any, outputs: int) -> MeanFieldNet:
         size: dict[str, Any] = {"num_particles": self.num_particles, "device": "cpu"}
-        with torch.random.fork_rng(devices=[]):  # The first step replaces these draws anyway.
+        # The first step replaces these draws anyway.
+        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
             if self._encodes_columns:
                 return MeanFieldNet.for_data(X, outputs, **size)
             return MeanFieldNet(X.shape[1], outputs, neuron=self.neuron, scale="auto", **size)
