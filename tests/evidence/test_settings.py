@@ -166,7 +166,8 @@ def test_the_slopes_of_the_evidence_are_autograds(rows):
     def surprise(features, ridge):
         kernel = features @ features.T + ridge * torch.eye(rows)
         fits = (responses * torch.linalg.solve(kernel, responses)).sum(0)
-        return rows * fits.log().sum() + 2 * kernel.logdet()
+        return rows / 1.25 * (fits * ridge).log().sum() + 2 * (kernel / ridge).logdet()
 
     expected = torch.func.grad(surprise, (0, 1))(features, ridge)
-    torch.testing.assert_close(relevance.surprise_slopes(features, responses, ridge), expected)
+    found = relevance.surprise_slopes(features, responses, ridge, rows_a_row=1.25)
+    torch.testing.assert_close(found, expected)

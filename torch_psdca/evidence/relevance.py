@@ -246,7 +246,7 @@ def surprise_slopes(
 ) -> tuple[Tensor, Tensor]:
     """The gradients by Φ and by the ridge of Σ_k n·log(y_kᵀ·A⁻¹·y_k) + log det A.
 
-    That is twice the surprise, with A = Φ·Φᵀ + ridge. It inverts the smaller Gram matrix of Φ.
+    That is twice the surprise, with A = 1 + Φ·Φᵀ/ridge. It inverts the smaller Gram matrix of Φ.
     In n, so many `rows_a_row` count as one.
     """
     rows, count = features.shape
@@ -272,6 +272,6 @@ def surprise_slopes(
         weights = features.T @ duals.to(features)
     gains = rows / rows_a_row / (ridge * duals.square().sum(0) + weights.square().sum(0) + 1e-300)
     by_features = 2 * (outputs * solved - (gains * duals).to(features) @ weights.T)
-    trace_of_inverse = inverse.trace() + (rows - len(gram)) / ridge
+    trace_of_inverse = inverse.trace() + (rows / rows_a_row - len(gram)) / ridge
     by_ridge = outputs * trace_of_inverse - gains @ duals.square().sum(0)
     return by_features, by_ridge
