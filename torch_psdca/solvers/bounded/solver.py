@@ -196,6 +196,8 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
             event = Event.DIRECT_START
         elif state.lambdas != problem.lambdas or state.is_held != self._must_hold(state, lr):
             event = Event.UPSET
+        elif state.running.is_far_off:
+            event = Event.UPSET
         elif state.info.ends_stretch:
             event = Event.STRETCH_ENDED
         else:

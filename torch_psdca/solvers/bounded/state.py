@@ -88,6 +88,11 @@ class Running(PhaseState, ABC):
         """The state to end a fit on."""
         return state
 
+    @property
+    def is_far_off(self) -> bool:
+        """Whether it was entered as near the optimum, and has turned out not to be."""
+        return False
+
     def best_duals(self, problem: BoundedProblem, state: "BoundedState") -> Tensor:
         """The best estimate of the optimal g."""
         return state.duals

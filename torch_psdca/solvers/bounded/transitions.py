@@ -17,7 +17,7 @@ class Event(Enum):
     HELD = "the step names rows, or the particles may not travel"
     STRETCH_ENDED = "the phase has come to a point where another may take over"
     DIRECT_START = "the run starts, and travel would not pay"
-    UPSET = "the run starts, λ has changed, or it is no longer held"
+    UPSET = "the run starts, λ has changed, it is no longer held, or a warm start is far off"
     RESCUE = "particles were born in a lost mode"
     WARM = "the run adopts a model's particles"
     DIRECT_WARM = "it does so, and travel would not pay"

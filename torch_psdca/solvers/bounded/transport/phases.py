@@ -127,6 +127,7 @@ class Pooling(Transporting):
     # Its duals build up from 0, and take this over its steps as their share of δ. Less lets the
     # predictions swing further meanwhile.
     first_gain = 5.0
+    far_drift = 10.0  # A window that drifts so many times its noise shows that it was not near.
 
     @classmethod
     def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
@@ -218,6 +219,10 @@ class Pooling(Transporting):
         if self.drift.previous is None:
             return state.duals
         return problem.loss.derivative(self.drift.previous)
+
+    @property
+    def is_far_off(self) -> bool:
+        return self.is_warm and self.far_drift < self.drift.ratio < math.inf
 
 
 def _holds_snapshots(epoch: BoundedEpoch, state: BoundedState) -> bool:
