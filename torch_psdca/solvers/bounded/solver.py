@@ -340,7 +340,7 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
             cloud,
             state.weights,
             particles=self.ranks.total,
-            fitted_floor=state.info.fitted_floor,
+            least_gain=state.running.floors_of_noise * state.info.fitted_floor,
             independent_floor=state.info.independent_floor,
         )
         if rescue is None:

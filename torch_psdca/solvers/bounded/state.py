@@ -89,6 +89,11 @@ class Running(PhaseState, ABC):
         return state
 
     @property
+    def floors_of_noise(self) -> float:
+        """A mode that is not very deep counts as lost only if it would gain more."""
+        return 1.0
+
+    @property
     def is_far_off(self) -> bool:
         """Whether it was entered as near the optimum, and has turned out not to be."""
         return False

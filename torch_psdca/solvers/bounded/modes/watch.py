@@ -52,7 +52,7 @@ def lost_mode(
     weights: Weights,
     *,
     particles: int,
-    fitted_floor: float,
+    least_gain: float,
     independent_floor: float,
 ) -> Rescue | None:
     """Compare the cloud with the best among its own particles and fresh chains from the prior."""
@@ -61,10 +61,10 @@ def lost_mode(
     if not finding.is_beyond_margin:
         return None
     rescue = Rescue.of(annealer.problem, cloud, weights, finding)
-    # Under the floor, the mode is not what limits the model, unless no noise could be so deep.
+    # Under that gain, the mode is not what limits the model, unless no noise could be so deep.
     noise_in_nats = independent_floor / annealer.problem.lambda2
     is_deep = finding.excess > max(DEEP * finding.margin, noise_in_nats)
-    return rescue if is_deep or rescue.gain > fitted_floor else None
+    return rescue if is_deep or rescue.gain > least_gain else None
 
 
 def unseen_error(problem: BoundedProblem) -> float:

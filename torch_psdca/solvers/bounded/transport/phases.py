@@ -108,7 +108,7 @@ class Travelling(Transporting):
 class Pooling(Transporting):
     """The model is the last few snapshots of the moving particles.
 
-    A run `is_warm` from adopting a model's particles until it is first level.
+    A run `is_warm` from adopting a model's particles up to the epoch that finds it level.
     """
 
     drift: Drift
@@ -127,6 +127,8 @@ class Pooling(Transporting):
     # Its duals build up from 0, and take this over its steps as their share of δ. Less lets the
     # predictions swing further meanwhile.
     first_gain = 5.0
+    # Under the duals of its short windows, noise alone promises a mode up to so many floors.
+    warm_floors = 10.0
     far_drift = 10.0  # A window that drifts so many times its noise shows that it was not near.
 
     @classmethod
@@ -181,12 +183,12 @@ class Pooling(Transporting):
                 excess=1 if moved.is_hot else 0,
             )
         # Re-weighting would take longer to get there, so a warm start pools until it is level.
-        is_warm = self.is_warm and not drift.has_plateaued
+        may_hand_over = drift.has_plateaued or not self.is_warm
         following = Pooling(
             motion=moved.motion,
             drift=drift,
             time_to_settle=max(self.time_to_settle - time, 0.0),
-            is_warm=is_warm,
+            is_warm=self.is_warm and not self.drift.has_plateaued,
         )
         positions, weights = epoch.pooled(moved.motion.positions, state)
         return replace(
@@ -198,7 +200,7 @@ class Pooling(Transporting):
             work=state.work + moved.work / epoch.ranks.total,
             info=replace(
                 moved.info,
-                ends_stretch=drift.samples == 0 and not is_warm,
+                ends_stretch=drift.samples == 0 and may_hand_over,
                 is_steady=True,
                 has_plateaued=drift.has_plateaued,
             ),
@@ -219,6 +221,10 @@ class Pooling(Transporting):
         if self.drift.previous is None:
             return state.duals
         return problem.loss.derivative(self.drift.previous)
+
+    @property
+    def floors_of_noise(self) -> float:
+        return self.warm_floors if self.is_warm else 1.0
 
     @property
     def is_far_off(self) -> bool:
