@@ -26,6 +26,7 @@ from torch_psdca.deployment.compression import compress
 from torch_psdca.deployment.predictive import Predictive
 from torch_psdca.losses import LossChoice
 from torch_psdca.losses.criteria import at_quantile
+from torch_psdca.network.misuse import require_fixed_inputs
 from torch_psdca.network.model import MeanFieldNet, expect_gradients, is_trained, settle_scale
 from torch_psdca.samplers.langevin import Langevin
 from torch_psdca.solvers.certificate import Certificate
@@ -241,6 +242,7 @@ class PSDCA(torch.optim.Optimizer):
         if not run.model.particles.requires_grad:
             return value
         run.writer.require_own_weights()
+        require_fixed_inputs(run.model)
         # Ranks with rows of their own may differ in the length of a pass, and so in idle steps.
         if not run.ranks.share_rows:
             self._require_same(indices=rows, batches=run.source.batches)

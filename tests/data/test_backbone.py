@@ -120,13 +120,19 @@ def test_an_outlier_does_not_shrink_a_trainable_backbones_other_outputs():
     assert rms(head(backbone(X))[:, 0] - Y) < 0.25 * Y.std()
 
 
-def test_a_forgotten_backbone_is_named_once():
+def test_a_forgotten_backbone_is_named_once_and_refused_when_it_has_changed():
     layer, head = nn.Linear(3, 3), MeanFieldNet(3, num_particles=50, scale=3.0)
-    PSDCA(head, (X, Y), loss="squared").step()
+    optimizer = PSDCA(head, (X, Y), loss="squared")
+    optimizer.step()
     head(X.clone().requires_grad_() * 2)  # A gradient for the inputs alone trains nothing.
     with pytest.warns(UserWarning, match="as backbone") as caught:
         head(layer(X)), head(layer(X))
     assert len(caught) == 1
+    optimizer.step()
+    head(layer(X)).sum().backward()
+    torch.optim.SGD(layer.parameters(), lr=0.1).step()
+    with pytest.raises(RuntimeError, match="as backbone"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize(

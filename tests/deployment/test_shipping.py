@@ -44,6 +44,13 @@ def test_layers_take_timestamps_as_the_model_does_and_need_only_pytorch(dtype):
     torch.testing.assert_close(layers.double()(x).float(), model(x), atol=1e-3, rtol=0)
 
 
+def test_the_layers_of_a_table_take_whole_timestamps():
+    x = (20 * X.double() + 1.7e9).long()
+    model = MeanFieldNet.for_data(x, num_particles=20)
+    stepped(*build((x, Y), model=model), 1)
+    torch.testing.assert_close(model.to_sequential()(x), model(x), atol=1e-4, rtol=0)
+
+
 def test_targets_that_float32_would_merge_are_predicted_in_float64():
     y = 1.7e9 + Y.double()
     model, optimizer = fitted((X, y), 1, 100, "relu")
@@ -63,7 +70,10 @@ def test_half_precision_spares_the_standardisation_and_refuses_rounded_inputs(dt
     stepped(model, optimizer, 2)
     expected, band = model(x), optimizer.predictive()
     assert_same_bits(copy.deepcopy(band).to(dtype)(x), band(x))
-    assert rms(model.to(dtype)(x) - expected) < 0.03 * y.std()
+    model.to(dtype)
+    for outputs in (model(x), model.to_sequential()(x)):
+        assert rms(outputs - expected) < 0.03 * y.std()
+    assert model.relevance().argmax() == 0
     with pytest.raises(ValueError, match="cannot hold the values of column"):
         model(x.to(dtype))
 

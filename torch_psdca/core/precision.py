@@ -26,6 +26,10 @@ class Precise(nn.Module):
         return super()._apply(precisely, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
 
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.float() if values.dtype in HALVES else values
+
+
 def with_float64(device: torch.device) -> torch.device:
     """This device, or the CPU in place of Apple's MPS, which has no float64."""
     return torch.device("cpu") if device.type == "mps" else device

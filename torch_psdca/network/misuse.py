@@ -1,22 +1,47 @@
 """Signs that a model is used in a way that its optimizer does not know of."""
 
+from weakref import WeakKeyDictionary, ref
+
 import torch
 from torch import Tensor, nn
 
+# For a model, a parameter before it that its optimizer does not know of, and that one's version.
+_UNNAMED: WeakKeyDictionary[nn.Module, tuple[ref[Tensor], int]] = WeakKeyDictionary()
 
-def comes_from_parameters(values: Tensor) -> bool:
-    """Whether autograd would pass a gradient from these values on to a trainable layer."""
+
+def parameter_behind(values: Tensor) -> Tensor | None:
+    """One of a trainable layer, to which autograd would pass a gradient from these values."""
     waiting = [values.grad_fn]
     seen = set()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
             continue
-        if isinstance(getattr(node, "variable", None), nn.Parameter):
-            return True
+        variable = getattr(node, "variable", None)
+        if isinstance(variable, nn.Parameter):
+            return variable
         seen.add(node)
         waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+    return None
+
+
+def watch(model: nn.Module, parameter: Tensor | None) -> None:
+    """From now on this one lies before the model. With None, none does."""
+    _UNNAMED.pop(model, None)
+    if parameter is not None:
+        _UNNAMED[model] = ref(parameter), parameter._version
+
+
+def require_fixed_inputs(model: nn.Module) -> None:
+    if model not in _UNNAMED:
+        return
+    reference, version = _UNNAMED[model]
+    parameter = reference()
+    if parameter is not None and parameter._version != version:
+        raise RuntimeError(
+            "the layers before this MeanFieldNet are being trained, so the inputs that PSDCA was "
+            "given are out of date. Pass those layers as backbone, with the raw rows as data"
+        )
 
 
 def signature(particles: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_psdca.arguments import count, positive
-from torch_psdca.core.precision import HALVES, with_float64
+from torch_psdca.core.precision import HALVES, at_least_float32, with_float64
 from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
 from torch_psdca.network import contributions, folded, misuse, relevance
 from torch_psdca.network.folded import Folded, without_copies
@@ -252,8 +252,9 @@ class MeanFieldNet(nn.Module):
 
     def _layers(self) -> tuple[Tensor, Tensor]:
         """A built-in neuron's w and b, and its gates times the weights and the scale."""
-        heads, gates = _split(self, self.particles.detach())
-        return without_copies(heads, gates * self.log_weights.detach().softmax(0)[:, None])
+        heads, gates = _split(self, at_least_float32(self.particles.detach()))
+        weights = at_least_float32(self.log_weights.detach()).softmax(0)
+        return without_copies(heads, gates * weights[:, None])
 
     def _standard(self, rows: Inputs, maps: Standardisation | None = None) -> Tensor:
         """The standardised outputs, without the intercept. With `maps`, the rows are still raw."""
@@ -297,8 +298,10 @@ class MeanFieldNet(nn.Module):
         return folded.kept(self, tensors, (self.scale, maps), partial(fold, torch.float32))
 
     def _warn_of_misuse(self, rows: Tensor) -> None:
-        if self._lacks_backbone and misuse.comes_from_parameters(rows):
+        parameter = misuse.parameter_behind(rows) if self._lacks_backbone else None
+        if parameter is not None:
             self._lacks_backbone = False
+            misuse.watch(self, parameter)
             warnings.warn(
                 "gradients flow into this MeanFieldNet's inputs from trainable layers, but PSDCA "
                 "keeps fitting it to the inputs that it was first given. Pass those layers as "
@@ -348,7 +351,7 @@ class MeanFieldNet(nn.Module):
         self.register_load_state_dict_pre_hook(_adopt_description)
 
     def _blank_standardisation(self) -> Standardisation:
-        like = self.log_weights.to(torch.promote_types(self.log_weights.dtype, torch.float32))
+        like = at_least_float32(self.log_weights)
         return Standardisation(self.in_features, self.out_features, like)
 
     # A `state_dict` describes the model under the next three names and `scale`.
@@ -562,6 +565,7 @@ def fixed_scale(model: MeanFieldNet) -> float | None:
 def expect_gradients(model: MeanFieldNet, from_layers: bool) -> None:
     """Whether its optimizer knows of trainable layers before it. If not, they get a warning."""
     model._lacks_backbone = not from_layers
+    misuse.watch(model, None)
     model._awaits_step = not is_trained(model)
 
 
@@ -576,5 +580,6 @@ def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequent
     """The model's maps and activation around these standardised layers."""
     activation = kind_of(model.neuron).built_in("a form in stock layers").layer()
     maps = model.standardisation and model._maps
-    layers = sequential(heads, activation, last, maps, model.particles)
+    like = model.particles if maps is None else maps.input_factor
+    layers = sequential(heads, activation, last, maps, like)
     return layers.append(InOrder(model._levels)) if len(model._levels) > 1 else layers

@@ -92,7 +92,7 @@ class Encoding(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         if cells.dtype != torch.float64 and (len(self.level_code) > 0 or self.means is not None):
             raise ValueError("the codes of texts need float64. Pass what model.to_tensor gives")
-        return self.inputs(self.extended(cells))
+        return self.inputs(self.extended(cells if cells.is_floating_point() else cells.double()))
 
     def inputs(self, cells: Tensor) -> Tensor:
         """Of extended cells."""

@@ -192,11 +192,10 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
     def _prepared(self, problem: BoundedProblem, state: BoundedState, lr: float) -> BoundedState:
         """After any search that is due, and in the phase that is to run the next epoch."""
         state = self._watched(problem, state, lr)
+        is_changed = state.lambdas != problem.lambdas or state.is_held != self._must_hold(state, lr)
         if not state.active and not self._travel_pays(problem):
             event = Event.DIRECT_START
-        elif state.lambdas != problem.lambdas or state.is_held != self._must_hold(state, lr):
-            event = Event.UPSET
-        elif state.running.is_far_off:
+        elif is_changed or state.running.is_far_off:
             event = Event.UPSET
         elif state.info.ends_stretch:
             event = Event.STRETCH_ENDED
