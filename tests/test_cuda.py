@@ -2,6 +2,7 @@ import io
 
 import pytest
 import torch
+from torch import distributed as dist
 
 from benchmarks import large_problems
 from benchmarks.exact_relu import EXACT
@@ -86,3 +87,35 @@ def test_sparse_rows_train_as_on_the_cpu():
         model, _ = runs.stopped((test_sparse.X, test_sparse.Y), width=1000, device=device)
         errors.append(rms(model.cpu()(test_sparse.X)[:, 0] - torch.tensor(test_sparse.SIGNAL)))
     assert errors[1] < 1.5 * errors[0]
+
+
+def test_many_rows_of_one_column_leave_no_nan_in_the_factor():
+    x = torch.randn(60_000, 1)
+    model = MeanFieldNet(1, num_particles=768, neuron="relu", scale=5.0, device="cuda")
+    optimizer = PSDCA(model, (x, x.sin()), loss="squared", lambda1=1e-10, lambda2=2e-10, seed=0)
+    stepped(model, optimizer)
+    assert rms(model(x.cuda()).cpu() - x.sin()) < 0.01
+
+
+def test_a_convolutional_backbone_gives_the_outputs_of_the_cpu_and_repeats_its_bits():
+    x, y = torch.randn(200, 16, 8, 8), torch.randn(200)
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(16, 32, 8), torch.nn.Flatten())
+    inputs = []
+    for device in ("cpu", "cuda", "cuda"):
+        head = MeanFieldNet(32, num_particles=50, device=device)
+        _, optimizer = build((x, y.tanh()), model=head, backbone=backbone.to(device))
+        inputs.append(optimizer._run.data.inputs.whole())
+    torch.testing.assert_close(inputs[1], inputs[0], atol=2e-5, rtol=0)  # TF32 leaves about 1e-3.
+    assert_same_bits(inputs[2], inputs[1])
+
+
+@pytest.mark.parametrize("backend", [None, "nccl", "cuda:nccl", "cpu:gloo,cuda:nccl"])
+@pytest.mark.parametrize(("neuron", "shard"), [("tanh", "particles"), ("relu", "rows")])
+def test_a_group_trains_whatever_its_backend_is_called(backend, neuron, shard, tmp_path):
+    dist.init_process_group(backend, f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        model = MeanFieldNet(3, num_particles=50, neuron=neuron, device="cuda")
+        _, optimizer = build(model=model, process_group=dist.group.WORLD, shard=shard)
+        assert optimizer.fit(progress=False, checkpoint=tmp_path / "run.pt").converged
+    finally:
+        dist.destroy_process_group()

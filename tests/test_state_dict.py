@@ -2,21 +2,12 @@
 
 import io
 
-import pandas as pd
 import pytest
 import safetensors.torch
 import torch
-from accelerate import Accelerator
-from torch import distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_model_state_dict,
-    set_model_state_dict,
-)
-from torch.nn.parallel import DistributedDataParallel
 
-from tests.support import Cosine, assert_same_bits, build, on_two_ranks, sine, stepped
+from tests.support import Cosine, assert_same_bits, build, sine, stepped
 from torch_psdca import PSDCA, MeanFieldNet
 
 X, Y = sine()
@@ -90,6 +81,8 @@ def table_model(x=X, **options):
 
 
 def test_accelerate_saves_and_loads_a_run_on_a_table(tmp_path, caplog):
+    from accelerate import Accelerator
+
     first, second = table_model(), table_model()
     stepped(*first, 2)
     for run, method in ((first, "save_state"), (second, "load_state")):
@@ -107,31 +100,3 @@ def test_a_state_that_lost_its_empty_tensors_or_still_has_them_loads():
     of_format_4 = state | {"standardisation.encoding.period": torch.zeros(0, dtype=torch.int64)}
     for saved in (state, of_format_4):
         assert_same_bits(MeanFieldNet.from_state_dict(saved)(X), model(X))
-
-
-def _shared_through_distributed_checkpoint(rank, folder):
-    dist.init_process_group(
-        "gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2
-    )
-    frame = pd.DataFrame({"a": X[:, 0], "b": ["x", "y", None] * 20})
-    table, optimizer = table_model(frame, loss="quantile")
-    optimizer.step()
-    cases = [
-        (trained(scale=3.0), MeanFieldNet(3, num_particles=50, scale=1.0), X),
-        (trained(scale="auto"), MeanFieldNet(3, num_particles=50, scale="auto"), X),
-        (table, MeanFieldNet.for_data(frame, num_particles=20), frame),
-    ]
-    from_first = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    for model, fresh, x in cases:
-        state = get_model_state_dict(nn.Sequential(model))
-        set_model_state_dict(nn.Sequential(fresh), {} if rank else state, options=from_first)
-        assert_same_bits(fresh(x), model(x))
-        assert fresh.quantiles == model.quantiles
-        wrapped = DistributedDataParallel(fresh)
-        set_model_state_dict(wrapped, get_model_state_dict(wrapped))
-        assert_same_bits(fresh(x), model(x))
-    dist.destroy_process_group()
-
-
-def test_distributed_checkpoint_takes_a_wrapped_model_whole_to_every_rank(tmp_path):
-    on_two_ranks(_shared_through_distributed_checkpoint, tmp_path)

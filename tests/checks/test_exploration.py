@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import cache
 
 import pandas as pd
 import pytest
@@ -47,9 +48,14 @@ def disguised(seed):
     return torch.nn.functional.pad(X, (0, 1)) * factors + shifts
 
 
+@cache
+def clean_predictions():
+    return fitted((X, Y))[0](X)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_auto_finds_the_clean_optimum_under_any_disguise(seed):
-    clean, x = fitted((X, Y))[0](X), disguised(seed)
+    clean, x = clean_predictions(), disguised(seed)
     assert rms(fitted((x, Y), seed=seed + 1)[0](x) - clean) < 0.03
     doubled = x.repeat(1, 2)  # Standardised copies share their column's prior.
     assert rms(fitted((doubled, Y), seed=seed + 1)[0](doubled) - clean) < 0.03

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from functools import cache
 
 import pytest
 import torch
@@ -48,6 +49,11 @@ def test_outputs_in_different_units_are_each_fitted():
     assert (errors.square().mean(0).sqrt() <= 0.15 * targets(X_TEST).std(0)).all()
 
 
+@cache
+def clean_predictions():
+    return fitted((X, Y))[0](X_TEST)
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -59,7 +65,7 @@ def test_outputs_in_different_units_are_each_fitted():
     ids=["offsets and units", "timestamps", "unsigned", "constant in training"],
 )
 def test_columns_in_any_units_give_the_clean_fit(form):
-    clean, raw = fitted((X, Y))[0](X_TEST), fitted((form(X), Y))[0](form(X_TEST))
+    clean, raw = clean_predictions(), fitted((form(X), Y))[0](form(X_TEST))
     assert rms(raw - clean) < 0.05
     assert rms(raw[:, 0] - Y_TEST) < 0.12
 

@@ -4,9 +4,17 @@ import os
 from datetime import timedelta
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 from torch import distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from benchmarks.exact_relu import EXACT
@@ -14,6 +22,7 @@ from tests.batches import runs
 from tests.data import test_frames
 from tests.sharding.test_ranks import everyones
 from tests.support import assert_same_bits, code_blocks, on_two_ranks, rms, sine, snapshot, stepped
+from tests.test_state_dict import X, table_model, trained
 from torch_psdca import PSDCA, MeanFieldNet
 
 WAVE = EXACT["wave"]
@@ -94,6 +103,26 @@ def many_sorted_rows_stop_together_and_resume(rank, folder):
             assert (mean.argmax(1) == runs.NEW_X.argmax(1)).double().mean() > 0.98
 
 
+def distributed_checkpoint_takes_a_wrapped_model_whole_to_every_rank(rank, folder):
+    frame = pd.DataFrame({"a": X[:, 0], "b": ["x", "y", None] * 20})
+    table, optimizer = table_model(frame, loss="quantile")
+    optimizer.step()
+    cases = [
+        (trained(scale=3.0), MeanFieldNet(3, num_particles=50, scale=1.0), X),
+        (trained(scale="auto"), MeanFieldNet(3, num_particles=50, scale="auto"), X),
+        (table, MeanFieldNet.for_data(frame, num_particles=20), frame),
+    ]
+    from_first = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for model, fresh, x in cases:
+        state = get_model_state_dict(nn.Sequential(model))
+        set_model_state_dict(nn.Sequential(fresh), {} if rank else state, options=from_first)
+        assert_same_bits(fresh(x), model(x))
+        assert fresh.quantiles == model.quantiles
+        wrapped = DistributedDataParallel(fresh)
+        set_model_state_dict(wrapped, get_model_state_dict(wrapped))
+        assert_same_bits(fresh(x), model(x))
+
+
 def bad_rows_on_one_rank_stop_both(rank, folder):
     with pytest.raises(ValueError, match="NaN"):
         wave(rank, (WAVE.x / rank, WAVE.y))
@@ -140,6 +169,7 @@ def rank_main(rank, folder):
         settings_and_levels_come_from_all_ranks,
         a_run_resumes_to_the_bit_and_from_one_process,
         many_sorted_rows_stop_together_and_resume,
+        distributed_checkpoint_takes_a_wrapped_model_whole_to_every_rank,
         bad_rows_on_one_rank_stop_both,
         the_recipes_for_lightning_and_accelerate_train_one_model,
         a_dead_rank_stops_the_other,

@@ -1,5 +1,6 @@
 import copy
 import io
+from itertools import pairwise
 from unittest.mock import Mock
 
 import numpy as np
@@ -37,8 +38,7 @@ def reloaded(run, fresh):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("by_indices", [False, True])
-@pytest.mark.parametrize("stop", [1, 7, 38])
-def test_resuming_mid_epoch_is_bit_identical(method, by_indices, stop):
+def test_resuming_mid_epoch_is_bit_identical(method, by_indices):
     def make(**options):
         loader = DataLoader(TensorDataset(X, Y), 7)
         return build(loader, **METHODS[method], **options)
@@ -49,10 +49,14 @@ def test_resuming_mid_epoch_is_bit_identical(method, by_indices, stop):
         return snapshot(*run)
 
     first = make()
-    train(first, range(stop))
-    resumed = reloaded(first, make(seed=9, lambda1=0.5))
-    assert resumed[1].duality_gap() == first[1].duality_gap()
-    assert_same_bits(train(resumed, range(stop, 46)), train(make(), range(46)))
+    resumed = {}
+    for start, stop in pairwise([0, 1, 7, 38]):
+        train(first, range(start, stop))
+        resumed[stop] = reloaded(first, make(seed=9, lambda1=0.5))
+        assert resumed[stop][1].duality_gap() == first[1].duality_gap()
+    unbroken = train(make(), range(46))
+    for stop, run in resumed.items():
+        assert_same_bits(train(run, range(stop, 46)), unbroken)
 
 
 def test_numpy_scalars_do_not_reach_the_file():

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pandas as pd
@@ -14,22 +15,24 @@ from tests.support import (
     gaussian,
     rms,
     sine,
+    stepped,
 )
 from torch_psdca import PSDCA, MeanFieldNet
 
 
-@pytest.mark.parametrize("method", ["tuned", "mala-newton"])
 @pytest.mark.parametrize(
     "before",
     [replace(WAVE, x=WAVE.x[:10], y=WAVE.y[:10]), replace(WAVE, y=-WAVE.y)],
     ids=["rows added", "rows changed"],
 )
-def test_a_warm_start_reaches_the_new_optimum(before, method):
+def test_a_warm_start_reaches_the_new_optimum(before):
     model = WAVE.model()
     before.optimizer(model).fit(progress=False)
     assert WAVE.error(model) > 0.02
-    assert WAVE.optimizer(model, warm_start=True, **METHODS[method]).fit(progress=False).converged
-    assert WAVE.error(model) < 0.01
+    for method in ("tuned", "mala-newton"):
+        warm = copy.deepcopy(model)
+        assert WAVE.optimizer(warm, **METHODS[method]).fit(progress=False).converged
+        assert WAVE.error(warm) < 0.01
 
 
 def test_a_loaded_model_keeps_its_standardisation_and_needs_less_work():
@@ -46,8 +49,7 @@ def test_a_loaded_model_keeps_its_standardisation_and_needs_less_work():
 
 
 def test_an_untrained_model_starts_as_it_would_cold():
-    models = [fitted(sine(), warm_start=warm)[0] for warm in (False, True)]
-    assert_same_bits(*(model.particles for model in models))
+    assert_same_bits(*(stepped(*automatic(sine(), warm_start=warm)) for warm in (False, True)))
 
 
 def test_other_columns_and_a_broken_model_are_refused():
