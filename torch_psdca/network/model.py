@@ -15,6 +15,7 @@ from torch_psdca.arguments import count, positive
 from torch_psdca.core.precision import HALVES, at_least_float32, with_float64
 from torch_psdca.core.sparse import Inputs, SparseRows, dense, is_sparse
 from torch_psdca.network import contributions, folded, misuse, relevance
+from torch_psdca.network.description import adopt_description, describe
 from torch_psdca.network.folded import Folded, without_copies
 from torch_psdca.network.neurons import NAMED, BuiltIn, Neuron, evaluate, kind_of, resolve_neuron
 from torch_psdca.network.order import InOrder, in_order
@@ -347,8 +348,8 @@ class MeanFieldNet(nn.Module):
     def _register_description(self) -> None:
         self.register_module("standardisation", None)
         self.register_buffer("_signature", self.log_weights.new_zeros(()), persistent=False)
-        self.register_state_dict_post_hook(_describe)
-        self.register_load_state_dict_pre_hook(_adopt_description)
+        self.register_state_dict_post_hook(describe)
+        self.register_load_state_dict_pre_hook(adopt_description)
 
     def _blank_standardisation(self) -> Standardisation:
         like = at_least_float32(self.log_weights)
@@ -384,65 +385,9 @@ class MeanFieldNet(nn.Module):
         yield from stand_ins(names, prefix, self.log_weights)
 
 
-# Pickles name these two hooks, so they must keep their names.
-def _describe(model: MeanFieldNet, state: dict[str, Any], prefix: str, _: Any) -> None:
-    state[prefix + "scale"] = torch.tensor(model.scale, dtype=torch.float64, device="cpu")
-    state[prefix + "layout"] = torch.tensor(model.layout, device="cpu")
-    if model._columns != Columns():
-        state[prefix + "columns"] = model._columns.stored()
-    if model._levels:
-        state[prefix + "quantiles"] = torch.tensor(model._levels, dtype=torch.float64, device="cpu")
-
-
-def _adopt_description(model: MeanFieldNet, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    scale = _taken(state, prefix + "scale")
-    layout = _taken(state, prefix + "layout")
-    columns = _taken(state, prefix + "columns")
-    levels = _taken(state, prefix + "quantiles")
-    particles = state.get(prefix + "particles")
-    start = prefix + "standardisation."
-    maps = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
-    is_encoded = any(name.startswith("encoding.") and maps[name].numel() for name in maps)
-    if particles is None or not _can_hold(model, particles, is_encoded):
-        return  # PyTorch reports that, and the model must stay as it is.
-    saved = model.layout if layout is None else layout.round().long().tolist()
-    if saved != model.layout:
-        raise RuntimeError(
-            f"the state_dict has in_features, out_features and a neuron's code of {saved}, but "
-            f"this model has {model.layout}. Use MeanFieldNet.from_state_dict"
-        )
-    if scale is not None:
-        model.scale = positive("the state_dict's scale", scale)
-    elif model.standardisation is not None and not model._has_open_scale:
-        warnings.warn(
-            f'this state_dict holds no scale, so a model with scale="auto" takes {model.scale:g}. '
-            "Build the model with the scale that it was trained with",
-            stacklevel=2,
-        )
-    restored = Standardisation.of(maps) if maps else None
-    if restored is not None:
-        for name in maps:
-            del state[start + name]
-        state.update(restored.state_dict(prefix=start))
-        restored.to(model.particles.device, model.particles.dtype)
-    model.standardisation = restored
-    model._has_open_scale &= restored is not None and not restored.is_filled
-    model._signature = torch.zeros_like(model._signature)
-    model._columns = Columns() if columns is None else Columns.restored(columns)
-    model._levels = () if levels is None else tuple(levels.tolist())
-    resize(model, particles.shape[1])
-
-
-def _taken(state: dict[str, Any], key: str) -> Any:
-    """Its value, or None if it has none or a stand-in."""
-    value = state.pop(key, None)
-    return None if isinstance(value, Tensor) and not value.numel() else value
-
-
-def _can_hold(model: MeanFieldNet, particles: Tensor, is_encoded: bool) -> bool:
-    if is_encoded or model._columns.kinds:  # An encoding sets the length of a particle.
-        return particles.shape[:1] == model.particles.shape[:1]
-    return particles.shape[:2] == model.particles.shape
+# Pickles up to format 4 name the two hooks so.
+_describe = describe
+_adopt_description = adopt_description
 
 
 def _is_traced(*tensors: Tensor) -> bool:
@@ -567,13 +512,6 @@ def expect_gradients(model: MeanFieldNet, from_layers: bool) -> None:
     model._lacks_backbone = not from_layers
     misuse.watch(model, None)
     model._awaits_step = not is_trained(model)
-
-
-def resize(model: MeanFieldNet, width: int) -> None:
-    """For another encoding."""
-    if width != model.particles.shape[1]:
-        model.particles.data = model.particles.new_zeros(model.num_particles, width)
-        model.particles.grad = None
 
 
 def stock_layers(model: MeanFieldNet, heads: Tensor, last: Tensor) -> nn.Sequential:

@@ -16,7 +16,8 @@ from torch_psdca.data.source import Source
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.settings import ROUGH_TRIAL_ROWS, Selection, Settings
-from torch_psdca.network.model import columns_of, is_trained, resize
+from torch_psdca.network.description import resize
+from torch_psdca.network.model import columns_of, is_trained
 from torch_psdca.solvers.family import Family
 from torch_psdca.solvers.state import Start
 from torch_psdca.tables.columns import Columns

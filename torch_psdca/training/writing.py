@@ -10,7 +10,8 @@ from torch import distributed as dist
 from torch_psdca.core.precision import ROUNDING
 from torch_psdca.core.weights import Weights
 from torch_psdca.data.standard import Standard
-from torch_psdca.network.model import MeanFieldNet, mark_written, resize
+from torch_psdca.network.description import resize
+from torch_psdca.network.model import MeanFieldNet, mark_written
 from torch_psdca.solvers.problem import Problem
 from torch_psdca.tables.columns import Columns
 
