@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -41,35 +41,23 @@ from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.certification import certificate
 from torch_psdca.training.context import (
     plain_mode,
-    require_full_precision,
     require_unfrozen,
     trainable,
 )
 from torch_psdca.training.endings import ENDINGS, Progress
 from torch_psdca.training.fit import Fit
 from torch_psdca.training.path import Walk
+from torch_psdca.training.postponing import PostponingOptimizer
 from torch_psdca.training.record import FitResult, PathResult, Record
 from torch_psdca.training.reporting import Logbook, reporter
 from torch_psdca.training.run import Hyperparameters, Run
-from torch_psdca.training.start import Started, start
+from torch_psdca.training.start import start
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 
-# The attributes that hold the settings. Until those are chosen, reading one chooses them.
-WITH_SETTINGS = ("_run", "defaults", "param_groups")
-LAMBDAS = ("lambda1", "lambda2")
-
-
-class _Postponed(NamedTuple):
-    """The `provisional` values of WITH_SETTINGS."""
-
-    provisional: dict[str, Any]
-    complete: Callable[[], Started]
-
-
-class PSDCA(torch.optim.Optimizer):
+class PSDCA(PostponingOptimizer):
     """Trains a `MeanFieldNet` by Particle-SDCA.
 
     It minimises (1/n) Σ ℓ_i(f_i) + λ1·E‖θ‖² + λ2·E[log p] over the distribution p of the particles.
@@ -436,41 +424,6 @@ class PSDCA(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_run", "_given", "_logbook", "_first_lr")}
         return super().__getstate__() | own
-
-    if not TYPE_CHECKING:  # Or every name would pass for an attribute.
-
-        def __getattr__(self, name):
-            postponed = vars(self).get("_postponed")
-            if postponed is not None and name in WITH_SETTINGS:
-                self._choose_settings(postponed.complete)
-            return object.__getattribute__(self, name)
-
-    def _postpone(self, complete: Callable[[], Started]) -> None:
-        provisional = {name: vars(self).pop(name) for name in WITH_SETTINGS}
-        self._postponed = _Postponed(provisional, complete)
-
-    @contextmanager
-    def _provisionally(self) -> Iterator[None]:
-        """Nothing chooses the settings meanwhile. If the run is given a state, nothing will."""
-        postponed = vars(self).pop("_postponed", None)
-        if postponed is None:
-            yield
-            return
-        vars(self).update(postponed.provisional)
-        state = self._run.state
-        try:
-            yield
-        finally:
-            if self._run.state is state:
-                self._postpone(postponed.complete)
-            else:
-                self.defaults |= {name: self.param_groups[0][name] for name in LAMBDAS}
-
-    def _choose_settings(self, complete: Callable[[], Started]) -> None:
-        with self._provisionally(), plain_mode(self._run.model):
-            require_full_precision(self._run.model)
-            self._run, settings, _ = complete()
-            self.param_groups[0].update(lambda1=settings.lambda1, lambda2=settings.lambda2)
 
     def _store(self, state_dict: dict[str, Any]) -> None:
         with plain_mode(self._run.model):
