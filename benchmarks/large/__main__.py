@@ -10,6 +10,7 @@ PARTS = {
     "budget": boosting.budget,
     "text": text.beside_logistic_regression,
     "disk": disk.beside_memory,
+    "limit": disk.small_limit,
     "cores": cores.one_and_two,
 }
 

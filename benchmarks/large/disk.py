@@ -1,9 +1,12 @@
 """A fit of rows that a memory limit leaves on disk, beside the same fit in memory."""
 
+import statistics
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,3 +61,21 @@ def beside_memory(args) -> Iterator[list[object]]:
         for name, limit in {"In memory": None, "On disk": LIMIT}.items():
             error, seconds, peak = in_new_process(fit, Path(folder), limit)
             yield [name, f"{error:.3f}", f"{seconds:.1f}", f"{peak:.0f}"]
+
+
+def small_limit(args) -> Iterator[list[object]]:
+    """A step on 2,000 rows of 20 columns with 64 particles, under a limit of 1 MB and without."""
+    x = torch.randn(2000, 20, generator=torch.Generator().manual_seed(0))
+    models = {
+        '`scale="auto"`': partial(MeanFieldNet, 20, num_particles=64, neuron="relu"),
+        "`for_data`": partial(MeanFieldNet.for_data, x, num_particles=64),
+    }
+    yield ["Model", "Seconds for a step", "Under the limit", "Ratio"]
+    for name, model in models.items():
+        seconds = []
+        for limit in (None, 1e6):
+            rows = x, x[:, 0].sin()
+            optimizer = PSDCA(model(), rows, loss="squared", seed=0, memory_limit=limit)
+            optimizer.step()
+            seconds.append(statistics.median(timeit.repeat(optimizer.step, repeat=5, number=1)))
+        yield [name, *(f"{taken:.3f}" for taken in seconds), f"{seconds[1] / seconds[0]:.1f}"]

@@ -1,7 +1,7 @@
 """ReLU and `Readout` networks: their optimum, their certificate, and their uses."""
 
 from benchmarks import command
-from benchmarks.solved import bands, optimum, step, uses
+from benchmarks.solved import bands, coverage, optimum, step, uses
 
 PARTS = {
     "exact": optimum.exact,
@@ -11,6 +11,7 @@ PARTS = {
     "easy": uses.easy,
     "embeddings": uses.embeddings,
     "bands": bands.groups,
+    "coverage": coverage.close_fits,
     "search": bands.search,
     "step": step.costs,
 }
