@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -21,7 +21,8 @@ from torch_psdca.network.neurons import NAMED, BuiltIn, Neuron, evaluate, kind_o
 from torch_psdca.network.order import InOrder, in_order
 from torch_psdca.network.sequential import sequential
 from torch_psdca.network.sizing import default_particles, require_few_outputs
-from torch_psdca.network.standardisation import Standardisation, exact_dtype, stand_ins
+from torch_psdca.network.stand_ins import WithStandIns
+from torch_psdca.network.standardisation import Standardisation, exact_dtype
 from torch_psdca.tables.columns import Columns
 from torch_psdca.tables.frames import Names, row_count
 
@@ -32,7 +33,7 @@ MOST_PARAMETERS = 2**31  # Training would take over 140 GiB for these.
 HALF_BLUR = 0.25  # Inputs in half precision may be spaced by this share of a column's spread.
 
 
-class MeanFieldNet(nn.Module):
+class MeanFieldNet(WithStandIns):
     """`scale` times the weighted mean of `num_particles` neurons.
 
     With a bounded neuron, outputs lie within ±`scale`. At scale 1 a logistic model's probabilities
@@ -371,18 +372,13 @@ class MeanFieldNet(nn.Module):
     def quantiles(self) -> tuple[float, ...]:
         return self._levels
 
-    def named_buffers(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Tensor]]:
-        yield from super().named_buffers(prefix, recurse, remove_duplicate)
-        if recurse:
-            return
+    def _stand_ins(self) -> dict[str, Tensor]:
         names = ["scale", "layout"]
         if self._columns != Columns():
             names.append("columns")
         if self._levels or (self.standardisation and self.standardisation.awaits_encoding):
             names.append("quantiles")
-        yield from stand_ins(names, prefix, self.log_weights)
+        return {name: self.log_weights.new_empty(0) for name in names}
 
 
 # Pickles up to format 4 name the two hooks so.

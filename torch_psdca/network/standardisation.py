@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_psdca.core.precision import Precise, with_float64
 from torch_psdca.core.sparse import Inputs, SparseRows
+from torch_psdca.network.stand_ins import WithStandIns
 from torch_psdca.tables.differences import MOST_TERMS, columns_in, with_differences
 from torch_psdca.tables.encoding import FLOATS, INDICES, Encoding
 from torch_psdca.tables.levels import LevelMeans
@@ -18,7 +19,7 @@ from torch_psdca.tables.lookups import Lookups
 BLUR = 1e-3  # Rounding by this share of a spread loses digits that count.
 
 
-class Standardisation(Precise):
+class Standardisation(Precise, WithStandIns):
     """It changes nothing until an optimizer has filled it.
 
     Attributes:
@@ -95,7 +96,8 @@ class Standardisation(Precise):
         return self.encoding is not None and self.encoding.centre.ndim == 1
 
     def inputs(self, rows: Inputs) -> Inputs:
-        has_stayed_for_float64 = self.input_factor.device.type == "mps" != rows.device.type
+        is_on_mps = self.input_factor.device.type == "mps"
+        has_stayed_for_float64 = is_on_mps and rows.device.type != "mps"
         if has_stayed_for_float64:
             return copy.deepcopy(self).cpu().inputs(rows).to(self.input_factor)
         rows = rows.to(exact_dtype(rows.dtype, self.input_factor.dtype))
@@ -203,17 +205,12 @@ class Standardisation(Precise):
                 state[prefix + name] = used
         super()._load_from_state_dict(state, prefix, *others)
 
-    def named_buffers(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Tensor]]:
-        yield from super().named_buffers(prefix, recurse, remove_duplicate)
-        if recurse:
-            return
+    def _stand_ins(self) -> dict[str, Tensor]:
         names = ["output_rest", "differences"]
         if not self.is_filled:
             names.append("typical")
         absent = [name for name in names if getattr(self, name) is None]
-        yield from stand_ins(absent, prefix, self.output_centre)
+        return {name: self.output_centre.new_empty(0) for name in absent}
 
     def _shifted(self) -> Tensor:
         """The columns that are centred or bounded."""
@@ -242,12 +239,6 @@ class Standardisation(Precise):
         self.register_buffer("typical", None)
         self.register_buffer("output_rest", None)
         self.register_buffer("differences", None)
-
-
-def stand_ins(names: list[str], prefix: str, like: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Empty buffers for these keys of a `state_dict`, which loading takes for absent ones."""
-    for name in names:
-        yield f"{prefix}.{name}" if prefix else name, like.new_empty(0)
 
 
 def _own_buffers(state: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
