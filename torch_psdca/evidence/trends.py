@@ -2,8 +2,6 @@
 
 import copy
 
-import torch
-
 from torch_psdca.data.sample import evenly_spaced, part_of
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
@@ -29,8 +27,7 @@ def with_ceilings(standard: Standard, sample: TrainingSet, dates: list[int]) -> 
     encoded = encoding(cells)
 
     held = copy.deepcopy(encoding)
-    held.ceiling = torch.full_like(highest, torch.inf)
-    held.recent = highest.new_zeros(len(highest) + len(encoding.ramp_number))
+    held.ceiling, held.recent = encoding.open_ceilings()
     for column in dates:
         time = encoding.time_of(column)
         if not backtest.has_trend(cells[:, column], time):

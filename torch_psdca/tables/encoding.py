@@ -123,6 +123,12 @@ class Encoding(nn.Module):
             numbers = torch.cat([numbers[: -len(of_means)], of_means])
         return torch.cat([numbers, numbers[self.ramp_number], self.flag_column, self.level_column])
 
+    def open_ceilings(self) -> tuple[Tensor, Tensor]:
+        """A `ceiling` and a `recent` that hold no date."""
+        ceiling = torch.full_like(self.factor, torch.inf)
+        recent = self.factor.new_zeros(len(self.factor) + len(self.ramp_number))
+        return ceiling, recent
+
     def time_of(self, column: int) -> "Time":
         number = int((self.number_column == column).nonzero()[0])
         ramps = len(self.number_column) + (self.ramp_number == number).nonzero()[:, 0].cpu()

@@ -1,12 +1,9 @@
 """From a source of rows to a run with its settings."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
-
-import torch
 
 from torch_psdca.data import origins
 from torch_psdca.data.census import census
@@ -119,9 +116,7 @@ def make_room(family: Family, standard: Standard | None) -> None:
     maps.deviation.zero_()  # It counts as filled only from the first step.
     encoding = maps.encoding
     if encoding is not None and encoding.ceiling is None and columns_of(model).dates:
-        encoding.ceiling = torch.full_like(encoding.factor, math.inf)
-        held = len(encoding.factor) + len(encoding.ramp_number)
-        encoding.recent = encoding.factor.new_zeros(held)
+        encoding.ceiling, encoding.recent = encoding.open_ceilings()
     model.standardisation = maps.to(model.particles.device)
 
 
