@@ -122,12 +122,12 @@ def predictive(
         return result
 
     if validation is None or len(merged) >= FEWEST_ROWS:
-        leverage = (curvatures / units * result.variance(rows.inputs).cpu()).nan_to_num()
         if validation is None and run.solver.has_hidden_leverage(run.state):
             _calibrate_on_refits(result, run, hyperparameters)
         elif held_out_error is not None:
             _calibrate_on_scaled_residuals(result, rows, held_out_error)
         else:
+            leverage = (curvatures / units * result.variance(rows.inputs).cpu()).nan_to_num()
             # A prediction follows all of a row's copies, and all of its weight.
             copies = len(sample) / weighted.effective_rows(merged.shares)
             response = min(copies * run.solver.response(run.state), MOST_RESPONSE)

@@ -43,8 +43,7 @@ def _on_raw_inputs(
     has_bounds = bound.isfinite().any()
     if maps.encoding is not None:
         layers.append(copy.deepcopy(maps.encoding))
-    needs_digits = maps.differences is not None or maps.blurred_columns(torch.float32)
-    if maps.encoding is None and needs_digits:
+    if maps.encoding is None and _needs_digits(maps):
         layers.append(_traced(_Centring(maps)))
         centre_left = fine_centre
     elif has_bounds or (coarse_centre * factor).norm() > LARGEST_FOLDED:
@@ -58,6 +57,11 @@ def _on_raw_inputs(
         weights = weights * bound
     biases = heads[:, -1] - weights @ centre_left
     return layers, torch.cat([weights, biases[:, None]], 1)
+
+
+def _needs_digits(maps: Standardisation) -> bool:
+    """Whether float32 would lose some that count, before the inputs are centred."""
+    return maps.differences is not None or bool(maps.blurred_columns(torch.float32))
 
 
 def _linear(weights_and_biases: Tensor, like: Tensor) -> nn.Module:
