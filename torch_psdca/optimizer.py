@@ -39,11 +39,7 @@ from torch_psdca.storage import schema
 from torch_psdca.storage.agreement import require_one_problem_on_all_ranks
 from torch_psdca.storage.checkpoint import Checkpoint
 from torch_psdca.training.certification import certificate
-from torch_psdca.training.context import (
-    plain_mode,
-    require_unfrozen,
-    trainable,
-)
+from torch_psdca.training.context import plain_mode, require_unfrozen, trainable
 from torch_psdca.training.endings import ENDINGS, Progress
 from torch_psdca.training.fit import Fit
 from torch_psdca.training.path import Walk

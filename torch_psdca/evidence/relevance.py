@@ -261,7 +261,7 @@ def surprise_slopes(
         by_features, by_ridge = surprise_slopes(features.double(), responses, ridge, rows_a_row)
         return by_features.to(features), by_ridge
     inverse = torch.cholesky_inverse(factor)
-    # `solved` is A⁻¹·Φ, `duals` is A⁻¹·y, and `weights` are the regression's, Φᵀ·A⁻¹·y.
+    # With B = ridge·A, `solved` is B⁻¹·Φ, `duals` is B⁻¹·y, and `weights` are Φᵀ·B⁻¹·y.
     if is_tall:
         solved = features @ inverse.to(features)
         duals = (responses - solved @ (features.T @ responses.to(features))) / ridge

@@ -122,7 +122,7 @@ class Ridge:
         last_row = torch.cat([scaled.sum(1).double(), row_weights.sum()[None]])
         return torch.vstack([torch.cat(strips).double(), last_row * self._constant])
 
-    def factor(self, predictions: Tensor, jitter: float = FIRST_JITTER) -> Factor:
+    def factor(self, predictions: Tensor, jitter: float) -> Factor:
         """Of a rough Hessian."""
         return self.factor_of(*self._curvatures(predictions), self.penalty, jitter)
 
