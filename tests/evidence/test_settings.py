@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.linear_model import LinearRegression, RidgeCV
 
-from tests.support import automatic, both_neurons, fit_briefly, fitted, gaussian, rms, seeded, sine
+from tests.support import both_neurons, fitted, gaussian, rms, seeded, sine
 from torch_psdca import PSDCA
 from torch_psdca.evidence import relevance
 
@@ -53,10 +53,8 @@ def test_copies_of_the_rows_give_the_same_model_and_band(neuron, copies):
 def test_noisy_outputs_do_not_spoil_a_clean_one(neuron):
     x, new = gaussian(400, 3), gaussian(500, 3, seed=1)
     y = (x[:, :1] + x[:, 1:2]).sin() + torch.logspace(-2, 1, 6) * gaussian(400, 6, seed=2)
-    runs = [automatic((x, y[:, :k]), k, neuron=neuron) for k in (1, 6)]
-    for _, optimizer in runs:
-        fit_briefly(optimizer, 45)
-    alone, together = (rms(m(new)[:, 0] - (new[:, 0] + new[:, 1]).sin()) for m, _ in runs)
+    models = [fitted((x, y[:, :k]), k, neuron=neuron)[0] for k in (1, 6)]
+    alone, together = (rms(m(new)[:, 0] - (new[:, 0] + new[:, 1]).sin()) for m in models)
     assert together < 2 * alone
 
 
