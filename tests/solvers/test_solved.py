@@ -283,8 +283,9 @@ def test_short_steps_do_not_hide_the_distance_that_is_left(rows):
 @pytest.mark.parametrize("name", ["squared", "logistic", "classes"])
 def test_the_gap_falls_to_its_floor_and_not_far_under_it(name):
     loss, y, outputs = LOSSES[name]
-    _, optimizer = automatic((X, y), outputs, 100, "relu", loss=loss)
-    history = fit_briefly(optimizer, 8, tol=0).history
-    ratios = torch.tensor([record.duality_gap / record.gap_floor for record in history])
-    assert 0.7 < ratios[3:].median() < 5
+    _, optimizer = fitted((X, y), outputs, 100, "relu", loss=loss)
+    history = fit_briefly(optimizer, 20, tol=0).history
+    gaps = sum(record.duality_gap for record in history)
+    floors = sum(record.gap_floor for record in history)
+    assert 0.7 < gaps / floors < 4
     assert not {"dual_rise", "acceptance_rate"} & history[-1].scalars().keys()
