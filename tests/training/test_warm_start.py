@@ -1,4 +1,5 @@
 import copy
+import math
 from dataclasses import replace
 
 import pandas as pd
@@ -90,3 +91,23 @@ def test_bounded_neurons_need_under_half_the_work_after_a_tenth_more_of_a_thousa
     assert warm.fit(progress=False).converged
     assert warm.gradient_evaluations < from_prior.gradient_evaluations / 2
     assert rms(model(x) - cold(x)) < 0.7 * distance
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+@pytest.mark.parametrize("first_rows", [500, 550], ids=["a tenth more", "the same rows"])
+def test_no_epoch_of_a_warm_start_spoils_a_model_with_little_noise(loss, first_rows):
+    x = gaussian(550, 30)
+    y = x[:, 0].sign()
+    settings = {"loss": loss, "lambda1": 1e-2, "lambda2": 2e-5}
+    scale = 3.0 if loss == "logistic" else 1.0
+    (model, first), (cold, from_prior) = (
+        build((x[:rows], y[:rows]), model=MeanFieldNet(30, scale=scale), **settings)
+        for rows in (first_rows, 550)
+    )
+    assert all(optimizer.fit(progress=False).converged for optimizer in (first, from_prior))
+    distance = rms(model(x) - cold(x))
+    standard_error = scale / math.sqrt(len(model.particles))
+    warm = PSDCA(model, (x, y), seed=1, **settings)
+    for _ in range(4):
+        warm.step()
+        assert rms(model(x) - cold(x)) < distance + standard_error / 4

@@ -124,8 +124,8 @@ class Pooling(Transporting):
     warm_steps = 48
     # It first settles for this long, which a window would take for drift. Less fails more windows.
     settling_time = 1.0
-    # Its duals build up from 0, and take this over its steps as their share of δ. Less lets the
-    # predictions swing further meanwhile.
+    # Its duals may have to build up, and take this over its steps as their share of δ. Less lets
+    # the predictions swing further meanwhile.
     first_gain = 5.0
     # Under the duals of its short windows, noise alone promises a mode up to so many floors.
     warm_floors = 10.0
@@ -135,8 +135,7 @@ class Pooling(Transporting):
     def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
         is_warm = event in (Event.WARM, Event.DIRECT_WARM)
         if is_warm:
-            # A stiff problem turns the noise in ℓ′(f) into a violent kick, so g builds up anew.
-            state = replace(state, duals=torch.zeros_like(state.duals))
+            state = replace(state, duals=_trusted_duals(epoch.problem, state))
         if isinstance(state.phase_state, Transporting):
             motion = state.phase_state.motion
         elif is_warm and _holds_snapshots(epoch, state):
@@ -229,6 +228,16 @@ class Pooling(Transporting):
     @property
     def is_far_off(self) -> bool:
         return self.is_warm and self.far_drift < self.drift.ratio < math.inf
+
+
+def _trusted_duals(problem: BoundedProblem, state: BoundedState) -> Tensor:
+    """An adopted model's ℓ′(f), shrunk by its noise.
+
+    Noise of many nats would be a violent kick. Without any duals, though, the particles of a cold
+    problem fall out of their modes, and come back with the wrong masses.
+    """
+    noise_in_nats = state.info.independent_floor / problem.lambda2
+    return state.duals / (1 + noise_in_nats)
 
 
 def _holds_snapshots(epoch: BoundedEpoch, state: BoundedState) -> bool:
