@@ -27,6 +27,7 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.differences import Difference, differences
 from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured, spread_of_targets
+from torch_psdca.evidence.moves import targets_have_moved
 from torch_psdca.evidence.relevance import Effort, Evidence
 from torch_psdca.evidence.trends import is_outdated, with_ceilings
 from torch_psdca.evidence.typical import typical_rows
@@ -257,23 +258,12 @@ class Selection:
     def _kept_or(self, fresh: Standard, kept: Standard | None) -> Standard:
         if (
             kept is not None
-            and self._suits_targets(kept, fresh)
+            and not targets_have_moved(kept, fresh, self.sample.loss.base.on_labels)
             and not is_outdated(kept, self.sample)
             and self._suits_inputs(kept, fresh)
         ):
             return kept
         return fresh
-
-    def _suits_targets(self, kept: Standard, fresh: Standard) -> bool:
-        """Whether their centre has moved by under a spread, and that by under a factor of two."""
-        old = kept.maps
-        new = fresh.maps
-        if self.sample.loss.base.on_labels:
-            return bool((old.output_centre == 0).all() and (old.output_spread == 1).all())
-        shift = (old.exact_output_centre() - new.exact_output_centre()).abs()
-        has_moved = shift > new.output_spread.maximum(old.output_spread)
-        doublings = (old.output_spread / new.output_spread).nan_to_num(1).log2().abs()
-        return not (has_moved.any() or (doublings > 1).any())
 
     def _suits_inputs(self, kept: Standard, fresh: Standard) -> bool:
         # The fresh one is fitted to these rows, which is worth half a nat a column. Both are judged
