@@ -28,9 +28,14 @@ SCREENED_ROWS = 1000  # More find weaker inputs, in a time that grows with their
 
 
 class _Surprise(NamedTuple):
-    """At the best ridge: the surprise up to a constant, and the share of the variance left."""
+    """At the best ridge: the surprise up to a constant, and the share of the variance left.
+
+    Attributes:
+        nats_saved: Against the largest ridge, which fits next to nothing.
+    """
 
     nats: float
+    nats_saved: float
     unexplained: float
 
 
@@ -82,7 +87,10 @@ class Evidence:
     `deviations` takes steps of Adam on logarithms: one for each group, one that they have in
     common, and one for the ridge.
 
+    It is about what the given `predictions` leave to explain, or else the best constant.
+
     Attributes:
+        mean_loss: Of those predictions.
         group_ratio: Where the rows come in the user's `groups`, the variance of the noise that a
             group shares, over that of a row's own.
     """
@@ -101,13 +109,17 @@ class Evidence:
         device: torch.device,
         effort: Effort,
         groups: Tensor | None = None,
+        predictions: Tensor | None = None,
     ) -> None:
         self._effort = effort
         self._row_groups = None if groups is None else groups.to(device)
         self.group_ratio = 0.0
         self._neuron = neuron
         self._on_labels = loss.base.on_labels
-        slopes = loss.derivative(best_constant(loss, outputs).expand(len(loss), -1))
+        if predictions is None:
+            predictions = best_constant(loss, outputs).expand(len(loss), -1)
+        self.mean_loss = float(loss.value(predictions).mean())
+        slopes = loss.derivative(predictions)
         self._root_weights = (loss.row_factors / loss.mean_factor).sqrt().to(device)
         responses = (slopes.to(device) / self._root_weights).nan_to_num(0, 0, 0)
         varying = responses[:, responses.any(0)]
@@ -133,6 +145,10 @@ class Evidence:
         gain = before.nats - self._surprise(new, factors).nats
         # For labels the quadratic form overstates it, and more so if little is left to explain.
         return gain * before.unexplained**2 if self._on_labels else gain
+
+    def explained(self, inputs: Inputs) -> float:
+        """The log evidence for a fit to these inputs, against none."""
+        return self._surprise(inputs, factors=None).nats_saved
 
     def screened(self, inputs: Tensor) -> Tensor | None:
         """A factor for each input, if a few stand out."""
@@ -204,7 +220,8 @@ class Evidence:
         surprises = (of_misfits / self._rows_a_row + log_volumes + of_groups).sum(1) / 2
         best = int(surprises.argmin())
         unexplained = float(misfits[best].mean().nan_to_num()) / rows
-        return _Surprise(nats=float(surprises[best]), unexplained=unexplained)
+        nats = float(surprises[best])
+        return _Surprise(nats, nats_saved=float(surprises[-1]) - nats, unexplained=unexplained)
 
     def _draw(self, inputs: Inputs, generator: torch.Generator, factors: Tensor | None) -> _Drawn:
         order = torch.randperm(len(inputs), generator=generator, device="cpu")

@@ -27,7 +27,7 @@ from torch_psdca.data.training_set import TrainingSet
 from torch_psdca.evidence.differences import Difference, differences
 from torch_psdca.evidence.mackay import mackay
 from torch_psdca.evidence.measuring import measured, spread_of_targets
-from torch_psdca.evidence.moves import targets_have_moved
+from torch_psdca.evidence.moves import Extent, inputs_have_moved, targets_have_moved
 from torch_psdca.evidence.relevance import Effort, Evidence
 from torch_psdca.evidence.trends import is_outdated, with_ceilings
 from torch_psdca.evidence.typical import typical_rows
@@ -266,11 +266,28 @@ class Selection:
         return fresh
 
     def _suits_inputs(self, kept: Standard, fresh: Standard) -> bool:
+        """They do if fresh ones cannot explain the model's errors, or else if they are no worse.
+
+        The errors come first because, on targets with little noise, chance favours either set of
+        inputs by hundreds of nats.
+        """
+        rows = kept.changed(output_weight=1).apply(self.sample)
+        on_targets = self._evidence_of(rows.loss)
+        on_errors = self._evidence_of(rows.loss, rows.predicted(self._model))
+        new = self._inputs(fresh)
+        beats_a_constant = on_errors.mean_loss < on_targets.mean_loss
+        if beats_a_constant and on_errors.explained(new) < DECISIVE:
+            return True
+        old = self._inputs(kept)
+        if inputs_have_moved(Extent.of(kept, old), Extent.of(fresh, new)):
+            return False
         # The fresh one is fitted to these rows, which is worth half a nat a column. Both are judged
         # on random particles, whose noise is worth a nat for every 50 rows.
-        rows = min(len(self.sample), TRIAL_ROWS)
-        margin = DECISIVE + self._model.in_features / 2 + rows / 50
-        return self._evidence.gain(self._inputs(kept), self._inputs(fresh)) < margin
+        margin = DECISIVE + self._model.in_features / 2 + min(len(rows), TRIAL_ROWS) / 50
+        return all(
+            evidence.explained(new) - evidence.explained(old) < margin
+            for evidence in (on_targets, on_errors)
+        )
 
     def _deadline_for_a_part(self) -> Deadline:
         """Under a budget, most of what is left must go to training."""
@@ -337,12 +354,15 @@ class Selection:
 
     @cached_property
     def _evidence(self) -> Evidence:
-        loss = self._plain.loss(self.sample.loss)
+        return self._evidence_of(self._plain.loss(self.sample.loss))
+
+    def _evidence_of(self, loss: RowLoss, predictions: Tensor | None = None) -> Evidence:
         device = workplace(self._model).device
         neuron = self.family.trial_neuron()
         outputs = self._model.out_features
-        evidence = Evidence(neuron, loss, outputs, device, self._effort, self.sample.groups)
-        if self.sample.groups is not None:
+        groups = self.sample.groups
+        evidence = Evidence(neuron, loss, outputs, device, self._effort, groups, predictions)
+        if groups is not None:
             evidence.fit_groups(self._inputs(self._plain))
         return evidence
 
