@@ -108,7 +108,7 @@ class Selection:
         elif lambda1 is None and lambda2 is None:
             return self._merged._by_evidence(kept)
         else:
-            standard = self._kept_or(self._plain, kept)
+            standard = kept if kept and self._still_suits(kept, self._plain) else self._plain
             deviation = float(standard.maps.deviation)
             lambdas = self._completed(lambda1, lambda2, standard.scale, deviation)
         quantile = None
@@ -171,12 +171,13 @@ class Selection:
         return max(REAL_SCALE, ROOM * farthest)
 
     def _by_evidence(self, kept: Standard | None) -> Settings:
-        """With a scale of the user's, every column and output counts alike."""
         family = self.family
         has_fixed_scale = fixed_scale(self._model) is not None
-        fresh = self._plain if has_fixed_scale else self._with_deviations(roughly=kept is not None)
-        standard = self._kept_or(fresh, kept)
-        is_fresh = standard is fresh
+        if kept and self._still_suits(kept, self._with_deviations(roughly=True)):
+            standard = kept
+        else:
+            standard = self._with_deviations(roughly=False)
+        is_fresh = standard is not kept
         rows = self._trial_rows(standard)
         quantile = self._smoothed(standard, rows)
         if quantile is not None:
@@ -202,7 +203,12 @@ class Selection:
         )
 
     def _with_deviations(self, roughly: bool) -> Standard:
-        """With the prior's deviation for each group of inputs that the evidence favours."""
+        """With the prior's deviation for each group of inputs that the evidence favours.
+
+        With a scale of the user's, every column counts alike.
+        """
+        if fixed_scale(self._model) is not None:
+            return self._plain
         if len(self.sample) < FEWEST_ROWS or self.sample.inputs.is_sparse:
             return self._plain
         standard, groups = self._grouped()
@@ -255,15 +261,12 @@ class Selection:
         keeps_total = (maps.input_spread.norm() / (sizes * maps.input_spread).norm()).nan_to_num(1)
         return standard.stretched(sizes * keeps_total)
 
-    def _kept_or(self, fresh: Standard, kept: Standard | None) -> Standard:
-        if (
-            kept is not None
-            and not targets_have_moved(kept, fresh, self.sample.loss.base.on_labels)
+    def _still_suits(self, kept: Standard, fresh: Standard) -> bool:
+        return (
+            not targets_have_moved(kept, fresh, self.sample.loss.base.on_labels)
             and not is_outdated(kept, self.sample)
             and self._suits_inputs(kept, fresh)
-        ):
-            return kept
-        return fresh
+        )
 
     def _suits_inputs(self, kept: Standard, fresh: Standard) -> bool:
         """They do if fresh ones cannot explain the model's errors, or else if they are no worse.
