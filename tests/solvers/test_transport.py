@@ -16,6 +16,7 @@ from tests.support import (
     Cosine,
     assert_same_bits,
     fit_briefly,
+    gaussian,
     phase,
     rms,
     seeded,
@@ -219,15 +220,39 @@ def test_an_own_neuron_with_too_few_particles_is_not_called_converged():
         assert not optimizer.fit(max_epochs=60, progress=False).converged
 
 
-def test_transport_takes_in_a_rescued_mode(monkeypatch):
-    """A search is made to report a lost mode once. The births must not move the optimum."""
-    (optimum, _), (model, optimizer), search, excesses = fitted(), stiff(1), watch.search, [1e4]
+def report_one_lost_mode(monkeypatch):
+    """In the next search."""
+    search = watch.search
+    excesses = [1e4]
 
     def found(*arguments):
         finding = search(*arguments)
         return finding._replace(excess=excesses.pop()) if excesses else finding
 
     monkeypatch.setattr(watch, "search", found)
+
+
+def test_a_rescue_leaves_a_very_stiff_model_far_better_than_a_constant(monkeypatch):
+    x = gaussian(1000, 6)
+    y = x.sum(1, keepdim=True) / 2 + gaussian(1000, 1, seed=1) / 2
+    model = MeanFieldNet(6)
+    optimizer = PSDCA(model, (x, y), loss="squared", seed=0)
+    report_one_lost_mode(monkeypatch)
+    phases = []
+    errors = []
+    for _ in range(45):
+        optimizer.step()
+        phases.append(phase(optimizer))
+        errors.append(rms(model(x) - y))
+    rescue = phases.index("travel", phases.index("pool"))
+    assert max(errors[rescue:]) < 0.75 * y.std()  # The noise is 0.38 of that.
+
+
+def test_transport_takes_in_a_rescued_mode(monkeypatch):
+    """The births must not move the optimum."""
+    optimum, _ = fitted()
+    model, optimizer = stiff(1)
+    report_one_lost_mode(monkeypatch)
     result = optimizer.fit(progress=False)
     phases = [name for name, _ in groupby(record.phase for record in result.history)]
     assert phases[:4] == ["travel", "pool", "travel", "pool"]

@@ -45,6 +45,8 @@ class Travelling(Transporting):
 
     @classmethod
     def enter(cls, epoch: BoundedEpoch, state: BoundedState, event: Event) -> BoundedState:
+        if event is Event.RESCUE:
+            state = replace(state, duals=_trusted_duals(epoch.problem, state))
         if isinstance(state.phase_state, Transporting) and event is not Event.RESCUE:
             motion = state.phase_state.motion._replace(steps=0, energy=math.inf, metric=None)
         else:
@@ -231,7 +233,7 @@ class Pooling(Transporting):
 
 
 def _trusted_duals(problem: BoundedProblem, state: BoundedState) -> Tensor:
-    """An adopted model's ℓ′(f), shrunk by its noise.
+    """For particles that have not moved together, these duals shrunk by their noise.
 
     Noise of many nats would be a violent kick. Without any duals, though, the particles of a cold
     problem fall out of their modes, and come back with the wrong masses.
