@@ -37,6 +37,20 @@ def test_copies_with_an_identifier_give_nearly_the_model_and_band_of_the_origina
         assert found_std.mean() == pytest.approx(std.mean(), rel=0.15)
 
 
+@pytest.mark.parametrize("rows", [12, 40])
+def test_copies_of_a_few_measured_rows_give_the_model_of_the_originals(rows):
+    once, copied = (fit(X[:rows].repeat(k, 1).numpy(), Y[:rows].repeat(k).numpy()) for k in (1, 5))
+    apart = once.predict(X.numpy()) - copied.predict(X.numpy())
+    assert apart.std() < 0.15  # The noise is 1.
+
+
+def test_the_repeats_of_a_truth_table_are_real():
+    bits = torch.cartesian_prod(*[torch.tensor([-0.5, 0.5])] * 4)
+    y = (bits[:, 0] * bits[:, 1] * bits[:, 2]).sign()
+    model = fit(bits.repeat(10, 1).numpy(), y.repeat(10).numpy())
+    np.testing.assert_allclose(model.predict(bits.numpy()), y, atol=0.1)
+
+
 class Jittered(Dataset):
     def __len__(self):
         return 150

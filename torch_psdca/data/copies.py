@@ -9,8 +9,9 @@ from torch_psdca.core.ranks import Ranks
 from torch_psdca.data.blocks import Blocks
 from torch_psdca.data.training_set import TrainingSet, row_hashes
 
-FEWEST_DISTINCT = 50  # Among fewer distinct rows, repeats are taken for real.
-MOST_CONFLICTS = 0.05  # So are they if over this share of the inputs come with several targets.
+FEWEST_DISTINCT = 50  # Fewer distinct rows may be all the cases there are, so repeats are real.
+FEWEST_MEASURED = 10  # But not if there are so many, and a column of fractions differs in each.
+MOST_CONFLICTS = 0.05  # Repeats are real too if over this share of the inputs have several targets.
 GLANCE = 256  # So many first rows show which columns cannot be identifiers.
 
 
@@ -36,7 +37,9 @@ def original_keys(rows: TrainingSet, ranks: Ranks) -> Tensor | None:
     keys = scrambled(input_hashes) + row_hashes(rows.loss.targets, torch.float64)
     all_inputs, all_keys = torch.cat(ranks.row_holders(torch.stack([input_hashes, keys])), 1)
     inputs = len(all_inputs.unique())
-    if inputs == len(all_inputs) or inputs < FEWEST_DISTINCT:
+    if inputs == len(all_inputs) or inputs < FEWEST_MEASURED:
+        return None
+    if inputs < FEWEST_DISTINCT and not _has_measurements(rows.inputs, input_hashes, ranks):
         return None
     distinct_rows = len(all_keys.unique())
     copies = len(all_keys) - distinct_rows
@@ -65,6 +68,20 @@ def _identifiers(inputs: Blocks) -> set[int]:
         return set()
     cells = inputs.map(lambda block: block[:, candidates].double()).whole()
     return set(candidates[_never_repeat(cells)].tolist())
+
+
+def _has_measurements(inputs: Blocks, hashes: Tensor, ranks: Ranks) -> bool:
+    """Whether a column of fractions tells all distinct rows apart. Chance does not repeat those."""
+    is_first = torch.zeros_like(hashes, dtype=torch.bool)
+    is_first[Distinct.among(hashes).firsts] = True
+    own = inputs.where(is_first).whole()
+    if not isinstance(own, Tensor):
+        return False
+    all_hashes = torch.cat(ranks.row_holders(hashes[is_first]))
+    all_cells = torch.cat(ranks.row_holders(own.reshape(len(own), -1).double()))
+    cells = all_cells[Distinct.among(all_hashes).firsts]
+    has_fractions = (cells != cells.round()).any(0)
+    return bool(_never_repeat(cells[:, has_fractions]).any())
 
 
 def _never_repeat(columns: Tensor) -> Tensor:
