@@ -44,6 +44,14 @@ def test_copies_of_a_few_measured_rows_give_the_model_of_the_originals(rows):
     assert apart.std() < 0.15  # The noise is 1.
 
 
+def test_more_copies_than_a_sample_holds_leave_the_band_as_it_is(monkeypatch):
+    monkeypatch.setattr("torch_psdca.data.sample.most_rows", lambda budget: 500)
+    once, copied = (fit(X[:20].repeat(k, 1).numpy(), Y[:20].repeat(k).numpy()) for k in (1, 200))
+    _, expected = once.predict(X.numpy(), return_std=True)
+    _, found = copied.predict(X.numpy(), return_std=True)
+    assert found.mean() == pytest.approx(expected.mean(), rel=0.1)
+
+
 def test_the_repeats_of_a_truth_table_are_real():
     bits = torch.cartesian_prod(*[torch.tensor([-0.5, 0.5])] * 4)
     y = (bits[:, 0] * bits[:, 1] * bits[:, 2]).sign()

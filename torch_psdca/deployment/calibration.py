@@ -15,8 +15,7 @@ from torch_psdca.core.randomness import fixed_stream
 from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sparse import Inputs, SparseRows, beside
 from torch_psdca.core.weights import Weights
-from torch_psdca.data import loaders
-from torch_psdca.data.origins import with_origins
+from torch_psdca.data import loaders, origins
 from torch_psdca.data.sample import evenly_spaced, part_of, with_copies_merged
 from torch_psdca.data.standard import Standard
 from torch_psdca.data.training_set import TrainingSet
@@ -94,7 +93,7 @@ def predictive(
     backbone = None if run.source.backbone is None else _copied(run.source.backbone)
     sample = run.sample(run.source.rows())
     if run.standard is None:  # Only automatic settings have sought the copies.
-        sample = with_origins(sample, Ranks(total=0))
+        sample = origins.with_origins(sample, Ranks(total=0))
     held_out_error = run.solver.held_out_error(run.state)
     if held_out_error is not None:
         sample = part_of(sample, evenly_spaced(len(sample), SHAPING_ROWS))
@@ -103,7 +102,11 @@ def predictive(
     merged = with_copies_merged(sample)
     rows = _Scored.of(merged, run, model, were_trained_on=True)
     # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
-    rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
+    originals = run.source.given.originals
+    if run.standard is None or originals is None:
+        rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
+    else:  # More copies of a sampled row tell nothing more.
+        rows_per_sampled = origins.count(originals, run.ranks) / len(merged)
     curvatures = rows.loss.curvature(rows.outputs)
 
     if given.real:
