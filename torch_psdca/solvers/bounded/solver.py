@@ -340,7 +340,7 @@ class ParticleSDCA(Solver[BoundedProblem, BoundedState]):
             state.weights,
             particles=self.ranks.total,
             least_gain=state.running.floors_of_noise * state.info.fitted_floor,
-            independent_floor=state.info.independent_floor,
+            noise_in_nats=state.info.noise_in_nats(annealer.problem.lambda2),
         )
         if rescue is None:
             return None

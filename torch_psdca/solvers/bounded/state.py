@@ -32,6 +32,10 @@ class BoundedInfo(Info):
     fitted_floor: float = 0.0
     rise: float = 0.0
 
+    def noise_in_nats(self, lambda2: float) -> float:
+        """Of the moving particles, if they were independent."""
+        return self.independent_floor / lambda2
+
     def further_scalars(self) -> dict[str, float]:
         return {"dual_rise": self.rise, "acceptance_rate": self.acceptance}
 

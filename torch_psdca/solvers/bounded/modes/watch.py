@@ -53,7 +53,7 @@ def lost_mode(
     *,
     particles: int,
     least_gain: float,
-    independent_floor: float,
+    noise_in_nats: float,
 ) -> Rescue | None:
     """Compare the cloud with the best among its own particles and fresh chains from the prior."""
     fresh = annealer.anneal(FRESH_CHAINS.count(particles)).cloud
@@ -62,7 +62,6 @@ def lost_mode(
         return None
     rescue = Rescue.of(annealer.problem, cloud, weights, finding)
     # Under that gain, the mode is not what limits the model, unless no noise could be so deep.
-    noise_in_nats = independent_floor / annealer.problem.lambda2
     is_deep = finding.excess > max(DEEP * finding.margin, noise_in_nats)
     return rescue if is_deep or rescue.gain > least_gain else None
 

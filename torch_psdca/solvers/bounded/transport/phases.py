@@ -91,7 +91,7 @@ class Travelling(Transporting):
         """Particles hardly cross between modes, so those of highest U copy those of lowest."""
         problem = epoch.problem
         size = self.motion.size
-        noise_in_nats = state.info.independent_floor / problem.lambda2
+        noise_in_nats = state.info.noise_in_nats(problem.lambda2)
         own = Potential(problem, state.duals).energy(problem.cloud(self.motion.positions))
         energy, order = epoch.ranks.gather(own, size).sort()
         count = min(math.ceil(math.sqrt(self.jolt * size / max(noise_in_nats, 1))), size // 4)
@@ -238,8 +238,7 @@ def _trusted_duals(problem: BoundedProblem, state: BoundedState) -> Tensor:
     Noise of many nats would be a violent kick. Without any duals, though, the particles of a cold
     problem fall out of their modes, and come back with the wrong masses.
     """
-    noise_in_nats = state.info.independent_floor / problem.lambda2
-    return state.duals / (1 + noise_in_nats)
+    return state.duals / (1 + state.info.noise_in_nats(problem.lambda2))
 
 
 def _holds_snapshots(epoch: BoundedEpoch, state: BoundedState) -> bool:
