@@ -279,7 +279,8 @@ class Selection:
         on_errors = self._evidence_of(rows.loss, rows.predicted(self._model))
         new = self._inputs(fresh)
         beats_a_constant = on_errors.mean_loss < on_targets.mean_loss
-        if beats_a_constant and on_errors.explained(new) < DECISIVE:
+        errors_explained = on_errors.explained(new)
+        if beats_a_constant and errors_explained < DECISIVE:
             return True
         old = self._inputs(kept)
         if inputs_have_moved(Extent.of(kept, old), Extent.of(fresh, new)):
@@ -287,10 +288,9 @@ class Selection:
         # The fresh one is fitted to these rows, which is worth half a nat a column. Both are judged
         # on random particles, whose noise is worth a nat for every 50 rows.
         margin = DECISIVE + self._model.in_features / 2 + min(len(rows), TRIAL_ROWS) / 50
-        return all(
-            evidence.explained(new) - evidence.explained(old) < margin
-            for evidence in (on_targets, on_errors)
-        )
+        gain_on_targets = on_targets.explained(new) - on_targets.explained(old)
+        gain_on_errors = errors_explained - on_errors.explained(old)
+        return gain_on_targets < margin and gain_on_errors < margin
 
     def _deadline_for_a_part(self) -> Deadline:
         """Under a budget, most of what is left must go to training."""
