@@ -52,6 +52,17 @@ def test_more_copies_than_a_sample_holds_leave_the_band_as_it_is(monkeypatch):
     assert found.mean() == pytest.approx(expected.mean(), rel=0.1)
 
 
+def test_with_a_given_scale_a_sample_of_the_copies_gives_the_band_of_all(monkeypatch):
+    model = MeanFieldNet(3, num_particles=64, neuron="relu", scale=3.0)
+    data = X[:60].repeat(100, 1), Y[:60].repeat(100)
+    optimizer = PSDCA(model, data, loss="squared", lambda1=1e-2, lambda2=1e-2, seed=0)
+    optimizer.fit(progress=False)
+    _, expected = optimizer.predictive()(X)
+    monkeypatch.setattr("torch_psdca.data.sample.most_rows", lambda budget: 2000)
+    _, found = optimizer.predictive()(X)
+    assert found.mean().item() == pytest.approx(expected.mean().item(), rel=0.1)
+
+
 def test_the_repeats_of_a_truth_table_are_real():
     bits = torch.cartesian_prod(*[torch.tensor([-0.5, 0.5])] * 4)
     y = (bits[:, 0] * bits[:, 1] * bits[:, 2]).sign()

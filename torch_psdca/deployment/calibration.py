@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch_psdca.core import weighted
 from torch_psdca.core.precision import with_float64
 from torch_psdca.core.randomness import fixed_stream
-from torch_psdca.core.ranks import Ranks
 from torch_psdca.core.sparse import Inputs, SparseRows, beside
 from torch_psdca.core.weights import Weights
 from torch_psdca.data import loaders, origins
@@ -91,9 +90,11 @@ def predictive(
     model = copy.deepcopy(run.whole_model())
     particles = _fair_sample(model, run.family.integrated_parameters, hyperparameters)
     backbone = None if run.source.backbone is None else _copied(run.source.backbone)
-    sample = run.sample(run.source.rows())
-    if run.standard is None:  # Only automatic settings have sought the copies.
-        sample = origins.with_origins(sample, Ranks(total=0))
+    all_rows = run.source.rows()
+    if run.standard is None and all_rows.groups is None:  # Other runs have sought the copies.
+        all_rows = origins.with_origins(all_rows, run.ranks)
+    assert all_rows.originals is not None
+    sample = run.sample(all_rows)
     held_out_error = run.solver.held_out_error(run.state)
     if held_out_error is not None:
         sample = part_of(sample, evenly_spaced(len(sample), SHAPING_ROWS))
@@ -102,11 +103,9 @@ def predictive(
     merged = with_copies_merged(sample)
     rows = _Scored.of(merged, run, model, were_trained_on=True)
     # The Gram matrix of the sample stands for that of all rows, which is so many times larger.
-    originals = run.source.given.originals
-    if run.standard is None or originals is None:
-        rows_per_sampled = sum(run.ranks.row_holders(len(given))) / len(sample)
-    else:  # More copies of a sampled row tell nothing more.
-        rows_per_sampled = origins.count(originals, run.ranks) / len(merged)
+    # More copies of a row tell nothing more.
+    rows_per_sampled = origins.count(all_rows.originals, run.ranks) / len(merged)
+    total = sum(run.ranks.row_holders(len(all_rows)))
     curvatures = rows.loss.curvature(rows.outputs)
 
     if given.real:
@@ -132,7 +131,7 @@ def predictive(
         else:
             leverage = (curvatures / units * result.variance(rows.inputs).cpu()).nan_to_num()
             # A prediction follows all of a row's copies, and all of its weight.
-            copies = len(sample) / weighted.effective_rows(merged.shares)
+            copies = total / rows_per_sampled / weighted.effective_rows(merged.shares)
             response = min(copies * run.solver.response(run.state), MOST_RESPONSE)
             _calibrate_on_training_rows(result, rows, leverage, response)
             _widen_for_groups(result, rows, merged)
